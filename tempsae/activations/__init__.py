@@ -1,0 +1,1 @@
+"""The language model, extraction and the store."""

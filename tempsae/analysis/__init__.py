@@ -1,0 +1,1 @@
+"""Aggregate, probe, evaluate and intervene."""

@@ -1,0 +1,1 @@
+"""Formats, atomic writes and versions."""

@@ -1,0 +1,138 @@
+"""The one way that a file is written (whole or not at all), and the checked ways to read one."""
+
+import errno
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from tempsae.errors import InputError, TempsaeError
+
+PARTIAL_SUFFIX = ".tempsae-partial"
+
+# A file's size and checksum, as manifests record them: {"bytes": int, "xxh128": str}.
+Seal = dict[str, Any]
+
+
+def write_bytes(path: Path, content: bytes) -> Seal:
+    """Replace `path` atomically: a reader, or a crash, sees the old content or the new."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise write_failure(path, error) from error
+    return {"bytes": len(content), "xxh128": xxhash.xxh3_128_hexdigest(content)}
+
+
+def write_failure(path: Path, error: OSError) -> TempsaeError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return TempsaeError(
+            f"The disk is full, or over its limit: {path} could not be written ({error.strerror}). "
+            "Everything written before is kept, the last good checkpoint or shard included. "
+            "Free some space and run the same command again."
+        )
+    return InputError(f"{path} cannot be written: {error.strerror}. Choose another place with --out.")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> Seal:
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return write_bytes(path, safetensors.numpy.save(contiguous))
+
+
+def write_json(path: Path, value: Any) -> Seal:
+    return write_bytes(path, (to_json(value, indent=1) + "\n").encode())
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, with dataclasses as objects and paths as strings."""
+    return json.dumps(value, indent=indent, allow_nan=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    return value.item() if isinstance(value, np.generic) else os.fspath(value)
+
+
+def fingerprint(value: Any) -> str:
+    """A short stable name for a JSON value."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=_plain).encode())
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file `name` of an artifact, refused if the name or a link leads out of its folder."""
+    path = folder / name
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise InputError(
+            f"{name!r} leads out of {folder}, so it is not used. Put the file itself in the folder."
+        )
+    return path
+
+
+def damaged(path: Path, how: str) -> InputError:
+    return InputError(f"{path} is damaged: {how}. Restore it from a copy, or make it again with --overwrite.")
+
+
+def check_size(path: Path, seal: Seal) -> None:
+    if not path.is_file():
+        raise damaged(path, "it is missing")
+    if (size := path.stat().st_size) != seal["bytes"]:
+        raise damaged(path, f"it has {size:,} bytes where {seal['bytes']:,} were written")
+
+
+def check_content(path: Path, seal: Seal) -> None:
+    check_size(path, seal)
+    digest = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    if digest.hexdigest() != seal["xxh128"]:
+        raise damaged(path, "its checksum differs from the one recorded, so it was altered")
+
+
+def read_arrays(path: Path, seal: Seal | None = None) -> dict[str, np.ndarray]:
+    if seal is not None:
+        check_content(path, seal)
+    try:
+        return safetensors.numpy.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise damaged(path, f"it is not a safetensors file ({error})") from error
+
+
+class _Fields(dict[str, Any]):
+    """A JSON object that blames its file when a field is missing."""
+
+    path: Path
+
+    def __missing__(self, key: str) -> Any:
+        raise damaged(self.path, f"it lacks the field {key!r}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    def fields(pairs: list[tuple[str, Any]]) -> _Fields:
+        found = _Fields(pairs)
+        found.path = path
+        return found
+
+    try:
+        value = json.loads(path.read_bytes(), object_pairs_hook=fields)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise damaged(path, "it does not hold a JSON object")
+    return value

@@ -1,0 +1,172 @@
+"""Artifact folders: their manifests and versions, their locks, and what may be deleted from them.
+
+A folder's manifest is written before anything else, and records the settings that the folder is for.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tempsae import progress
+from tempsae.artifacts import files
+from tempsae.errors import InputError, TempsaeError
+from tempsae.settings.base import Location
+from tempsae.version import __version__
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    maker: str  # the command that makes one
+    contents: str  # a regular expression for the relative path of each file that tempsae puts there
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.name}.json"
+
+
+_STORE_FILES = r"part-\d+\.json|shard-\d+-\d+\.safetensors"
+STORE = Kind("store", "extract", _STORE_FILES)
+RUN = Kind(
+    "run",
+    "train",
+    r"(dictionary|relations|checkpoint|aggB|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
+    r"|(edges|probe|eval|intervene|synth)\.json|log\.jsonl|report\.html|synth\.png"
+    rf"|text/(store\.json|{_STORE_FILES})",
+)
+EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")
+_KINDS = (STORE, RUN, EXPORT)
+
+
+def kind_of(folder: Path) -> Kind | None:
+    return next((kind for kind in _KINDS if (folder / kind.manifest).is_file()), None)
+
+
+def read_manifest(location: Location, kind: Kind) -> dict[str, Any]:
+    folder = Path(location)
+    found = kind_of(folder)
+    if found != kind:
+        if found:
+            cause = f"it is a {found.name}"
+        else:
+            cause = f"it has no {kind.manifest}" if folder.exists() else "it does not exist"
+        raise InputError(f"{folder} is not a {kind.name}: {cause}. `tempsae {kind.maker}` makes one.")
+    path = files.inside(folder, kind.manifest)
+    manifest = files.read_json(path)
+    version = manifest.get("format_version")
+    if manifest.get("format") != f"tempsae-{kind.name}" or not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} was not written by tempsae. Name another folder.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has {kind.name} format version {version}, and tempsae {__version__} reads up to "
+            f"version {FORMAT_VERSION}. Upgrade tempsae."
+        )
+    return manifest
+
+
+def write_manifest(folder: Path, kind: Kind, fields: dict[str, Any]) -> dict[str, Any]:
+    header = {"format": f"tempsae-{kind.name}", "format_version": FORMAT_VERSION, "written_by": __version__}
+    files.write_json(folder / kind.manifest, header | fields)
+    return read_manifest(folder, kind)
+
+
+def default_name(parent: str, stem: str, settings: dict[str, Any]) -> Path:
+    """A readable name that differs whenever the settings do."""
+    readable = re.sub(r"[^\w.-]+", "-", stem)
+    return Path(parent) / f"{readable}-{files.fingerprint(settings)[:8]}"
+
+
+@contextmanager
+def locked(folder: Path, name: str = "writer", wait: bool = False) -> Iterator[None]:
+    """Hold one of a folder's locks. The system releases it if the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / f".{name}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            if not wait:
+                raise TempsaeError(
+                    f"Another process is writing {folder}. Wait for it to end, or choose another --out."
+                ) from None
+            progress.note(f"Waiting for another process that is writing {folder}.")
+            lock.acquire()
+    except OSError as error:
+        raise files.write_failure(folder, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def existing(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:
+    """The manifest of earlier work with these settings, or None once the folder is ready for new work.
+
+    Call it with the folder locked.
+    """
+    found = kind_of(folder)
+    if found is None:
+        if taken := _contents(folder, kind):
+            raise InputError(
+                f"{folder} is not a tempsae {kind.name}, and writing one would replace its {taken[0].name}. "
+                "Choose another --out."
+            )
+        return None
+    if found != kind:
+        raise InputError(
+            f"{folder} is a {found.name}, so it cannot hold a {kind.name}. Choose another --out."
+        )
+    if overwrite or read_manifest(folder, kind).get("cleared"):
+        _clear(folder, kind)
+        return None
+    manifest = read_manifest(folder, kind)
+    if changes := differences(manifest["settings"], settings):
+        raise InputError(
+            f"{folder} was made with different settings: {'; '.join(changes)}. "
+            "Choose another --out, or replace it with --overwrite."
+        )
+    return manifest
+
+
+def differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
+    here = json.loads(files.to_json(here))
+    return [
+        f"{name} is {json.dumps(there.get(name)):.300} there and {json.dumps(here.get(name)):.300} here"
+        for name in sorted(there.keys() | here.keys())
+        if there.get(name) != here.get(name)
+    ]
+
+
+def sweep_partials(folder: Path, pattern: str = "*") -> None:
+    """Remove what a killed writer left half-written. Call it holding that writer's lock."""
+    for path in folder.glob(f".{pattern}{files.PARTIAL_SUFFIX}"):
+        path.unlink(missing_ok=True)
+
+
+def _contents(folder: Path, kind: Kind) -> list[Path]:
+    subfolders = [path for path in (folder / "codes", folder / "text") if not path.is_symlink()]
+    return [
+        path
+        for parent in (folder, *subfolders)
+        for path in sorted(parent.glob("*"))
+        if re.fullmatch(kind.contents, path.relative_to(folder).as_posix())
+    ]
+
+
+def _clear(folder: Path, kind: Kind) -> None:
+    path = files.inside(folder, kind.manifest)
+    if f"tempsae-{kind.name}".encode() not in path.read_bytes():
+        raise InputError(f"{path} was not written by tempsae, so it is not replaced. Choose another --out.")
+    # Marked first, so that a folder whose clearing was interrupted is never taken for finished work.
+    write_manifest(folder, kind, {"cleared": True})
+    for content in _contents(folder, kind):
+        content.unlink()
+    path.unlink()

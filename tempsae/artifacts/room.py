@@ -1,0 +1,43 @@
+"""Refusing, before it starts, work that cannot fit on the disk or in memory."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+
+from tempsae.errors import InputError
+
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def need_disk(folder: Path, needed: float, remedy: str) -> None:
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(nearest).free
+    if needed > free:
+        raise InputError(f"{folder} needs about {size(needed)} of disk, and {size(free)} is free. {remedy}")
+
+
+def memory() -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    limits = [
+        text for path in _CGROUP_LIMITS if path.is_file() and (text := path.read_text().strip()).isdigit()
+    ]
+    return min([psutil.virtual_memory().total, *map(int, limits)])
+
+
+def need_memory(needed: float, remedy: str, available: int | None = None) -> None:
+    """`available` is a GPU's memory; by default the host's."""
+    available = available or memory()
+    if needed > available:
+        raise InputError(
+            f"This needs about {size(needed)} of memory, and there is {size(available)}. {remedy}"
+        )

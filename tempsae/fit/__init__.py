@@ -1,0 +1,1 @@
+"""Joint training, the refit and the square solver."""

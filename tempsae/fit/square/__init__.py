@@ -1,0 +1,1 @@
+"""The square linear case: least squares, ICA, then the sparse factorisation."""

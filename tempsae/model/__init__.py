@@ -1,0 +1,1 @@
+"""The dictionary, the relations, the loss and their kernels."""

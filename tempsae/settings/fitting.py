@@ -1,0 +1,151 @@
+"""Settings of the commands that make stores and runs."""
+
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
+
+from tempsae.errors import InputError
+from tempsae.settings import common
+from tempsae.settings.base import About, Location, Settings
+
+_TEXT_OPTIONS = ("layer", "data", "text_field", "context", "dtype")
+_JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size")
+
+
+@dataclass
+class ExtractSettings(Settings):
+    _: KW_ONLY
+    model: Annotated[
+        Location | None, About("A Hub id, a folder, or a short name such as pythia-160m-deduped.")
+    ] = None
+    layer: common.Layer = None
+    hook: Annotated[
+        Literal["output", "input", "mlp", "attention"],
+        About("What to read at the block: its output or input, or what its MLP or attention adds."),
+    ] = "output"
+    data: common.Data = ()
+    text_field: common.TextField = None
+    tokens: Annotated[
+        int | None,
+        About("Stop after this many tokens. By default all, or 100k of the built-in text.", least=1),
+    ] = None
+    context: common.Context = common.CONTEXT
+    sae: Annotated[
+        Location | None,
+        About("Take the model, hook, BOS rule and preprocessing from this SAE: a folder or RELEASE:ID."),
+    ] = None
+    from_array: Annotated[
+        Location | None,
+        About("Store a [sequences, positions, width] array from .npy or .safetensors instead."),
+    ] = None
+    dtype: common.Dtype = "float32"
+    shard: Annotated[
+        str | None, About("I/N: write only the I-th of N shares of the documents, from 0.", incidental=True)
+    ] = None
+    batch_size: Annotated[
+        int | None,
+        About(
+            "Tokens in one forward pass. By default 1024 on a CPU and 32k on a GPU.", least=1, incidental=True
+        ),
+    ] = None
+    out: common.Out = None
+    overwrite: common.Overwrite = False
+    device: common.Device = None
+    trust_remote_code: common.TrustRemoteCode = False
+
+    def check(self) -> None:
+        if self.from_array:
+            self.refuse_changed(
+                (*_TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard"), "with --from-array"
+            )
+        elif not (self.model or self.sae):
+            raise InputError("Nothing to extract from. Give --model NAME, --sae SAE or --from-array FILE.")
+        self.share()
+
+    def share(self) -> tuple[int, int] | None:
+        """`shard` as (index, count)."""
+        if self.shard is None:
+            return None
+        match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", self.shard)
+        if not match or int(match[1]) >= int(match[2]):
+            raise InputError(f"--shard must be I/N with I from 0 to N-1, such as 0/4, not {self.shard!r}.")
+        return int(match[1]), int(match[2])
+
+
+@dataclass
+class TrainSettings(Settings):
+    store: Annotated[
+        Location | None,
+        About("A store's folder, or - to read its path from standard input.", incidental=True),
+    ] = None
+    _: KW_ONLY
+    latents: Annotated[
+        int | None, About("Features. By default four for each dimension, or one with --solver ica.", least=1)
+    ] = None
+    topk: Annotated[int, About("Features active at each token. 0 gives dense signed codes.", least=0)] = 25
+    tau: Annotated[int, About("The longest lag, in tokens.", least=1)] = 20
+    alpha: Annotated[float, About("Weight of the noise term. 0 trains a plain autoencoder.", least=0)] = 0.1
+    beta: Annotated[float, About("Weight of the L1 term on B and M in stage 1.", least=0)] = 0.01
+    gamma: Annotated[float, About("Weight of the L1 term on the codes.", least=0)] = 0.0
+    lr: Annotated[
+        float | None, About("Adam's peak learning rate. By default set by the width.", least=1e-12)
+    ] = None
+    weight_decay: Annotated[float, About("Adam's decoupled weight decay.", least=0)] = 0.0
+    tokens: Annotated[
+        int | None,
+        About("Tokens to see, over several epochs if need be. By default set by the store's size.", least=1),
+    ] = None
+    batch_size: Annotated[
+        int | None,
+        About("Tokens in a step, over all processes. By default set by the run's length.", least=1),
+    ] = None
+    seed: common.Seed = common.SEED
+    solver: Annotated[
+        Literal["adam", "ica"], About("adam trains a sparse dictionary; ica solves the square linear case.")
+    ] = "adam"
+    refit: Annotated[bool, About("Refit B and M by least squares on the frozen dictionary.")] = True
+    refit_penalty: Annotated[
+        float | None,
+        About(
+            "The refit's lasso penalty, as a correlation. By default set by the number of tokens.", least=1e-6
+        ),
+    ] = None
+    refit_tokens: Annotated[
+        int, About("The most training tokens whose codes the run keeps and refits on.", least=1)
+    ] = 5_000_000
+    sae: Annotated[
+        Location | None, About("Freeze this SAE (a folder or RELEASE:ID) and fit only B and M.")
+    ] = None
+    keep: Annotated[int | None, About("Relate only the SAE's N most frequent features.", least=1)] = None
+    model: Annotated[
+        Location | None, About("Run this language model while training, instead of reading a store.")
+    ] = None
+    layer: common.Layer = None
+    data: common.Data = ()
+    text_field: common.TextField = None
+    context: common.Context = common.CONTEXT
+    dtype: common.Dtype = "float32"
+    checkpoint_every: Annotated[int, About("Steps between checkpoints.", least=1, incidental=True)] = 200
+    wandb: Annotated[str | None, About("Also log to this Weights & Biases project.", incidental=True)] = None
+    out: common.Out = None
+    overwrite: common.Overwrite = False
+    device: common.Device = None
+    trust_remote_code: common.TrustRemoteCode = False
+
+    def check(self) -> None:
+        if self.store:
+            self.refuse_changed((*_TEXT_OPTIONS, "model"), "when training from a store")
+        elif not self.model:
+            raise InputError("Nothing to train on. Give a STORE from `tempsae extract`, or --model NAME.")
+        if self.sae:
+            self.refuse_changed((*_JOINT_OPTIONS, "latents", "solver", "refit"), "on a frozen SAE")
+        elif self.solver == "ica":
+            self.refuse_changed((*_JOINT_OPTIONS, "keep", "refit", "refit_penalty"), "with --solver ica")
+        else:
+            self.refuse_changed(("keep",), "without --sae")
+            if self.latents is not None and self.topk > self.latents:
+                raise InputError(
+                    f"--topk {self.topk} is above --latents {self.latents}. Lower --topk or raise --latents."
+                )
+            if not self.refit:
+                self.refuse_changed(("refit_penalty",), "with --no-refit")

@@ -1,0 +1,1 @@
+"""Planted worlds and their scores."""
