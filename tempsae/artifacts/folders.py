@@ -33,13 +33,13 @@ class Kind:
         return f"{self.name}.json"
 
 
-_STORE_FILES = r"part-\d+\.json|shard-\d+-\d+\.safetensors"
+_STORE_FILES = r"(tokenizer|part-\d+)\.json|shard-\d+-\d+\.safetensors"
 STORE = Kind("store", "extract", _STORE_FILES)
 RUN = Kind(
     "run",
     "train",
     r"(dictionary|relations|checkpoint|aggB|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
-    r"|(edges|probe|eval|intervene|synth)\.json|log\.jsonl|report\.html|synth\.png"
+    r"|(tokenizer|edges|probe|eval|intervene|synth)\.json|log\.jsonl|report\.html|synth\.png"
     rf"|text/(store\.json|{_STORE_FILES})",
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")

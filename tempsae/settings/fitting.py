@@ -45,7 +45,9 @@ class ExtractSettings(Settings):
     batch_size: Annotated[
         int | None,
         About(
-            "Tokens in one forward pass. By default 1024 on a CPU and 32k on a GPU.", least=1, incidental=True
+            "Tokens in one forward pass. By default 1024 on a CPU and 8192 on a GPU.",
+            least=1,
+            incidental=True,
         ),
     ] = None
     out: common.Out = None

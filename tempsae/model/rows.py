@@ -1,0 +1,153 @@
+"""Products with a [N, n] matrix that has k entries a row, given as `indices` and `values`, both [N, k].
+
+Each has a compiled form for the CPU and a plain PyTorch twin, which is also what runs on a GPU.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from tempsae import devices
+from tempsae.model.threads import kernel, spread
+
+_LANES = 128
+
+
+def top_indices(pre: Tensor, k: int) -> Tensor:
+    """[N, k] columns of each row's k largest entries, in no order."""
+    if not pre.is_cpu or 2 * k > _LANES or pre.shape[1] < 2 * _LANES:
+        return top_indices_plain(pre, k)
+    indices = torch.empty(len(pre), k, dtype=torch.int64)
+    spread(_top_indices, len(pre), pre.contiguous(), indices)
+    return indices
+
+
+def top_indices_plain(pre: Tensor, k: int) -> Tensor:
+    return pre.topk(k, sorted=False).indices
+
+
+@kernel
+def _top_indices(start: int, stop: int, pre: np.ndarray, out: np.ndarray) -> None:
+    # The k-th largest of the lanes' maxima is a floor that few entries but the winners reach.
+    n, k = pre.shape[1], out.shape[1]
+    best = np.empty(_LANES, np.float32)
+    found, values = np.empty(n, np.int64), np.empty(n, np.float32)
+    for t in range(start, stop):
+        row = pre[t]
+        best[:] = -np.inf
+        for base in range(0, n, _LANES):
+            part = row[base : base + _LANES]
+            for lane in range(len(part)):
+                best[lane] = part[lane] if part[lane] > best[lane] else best[lane]
+        floor = np.float32(-np.inf)
+        for lane in range(_LANES):
+            if best[lane] > floor and _at_least(best, best[lane]) >= k:
+                floor = best[lane]
+        count = 0
+        for lane in range(_LANES):
+            if best[lane] >= floor:
+                for j in range(lane, n, _LANES):
+                    found[count], values[count] = j, row[j]
+                    count += row[j] >= floor
+        out[t] = np.arange(k)  # stands only if NaNs leave fewer than k
+        for a in range(count):
+            rank = _at_least(values[:a], values[a])
+            for b in range(a + 1, count):
+                rank += values[b] > values[a]
+            if rank < k:
+                out[t, rank] = found[a]
+
+
+@kernel
+def _at_least(values: np.ndarray, level: float) -> int:
+    count = np.int32(0)
+    for i in range(len(values)):
+        count = np.int32(count + np.int32(values[i] >= level))
+    return count  # type: ignore[return-value]
+
+
+def combine(indices: Tensor, values: Tensor, table: Tensor) -> Tensor:
+    """Z @ table: [N, d]."""
+    return embedding_bag(indices, table, per_sample_weights=values, mode="sum")
+
+
+def combine_transposed(indices: Tensor, values: Tensor, x: Tensor, n: int) -> Tensor:
+    """Z^T @ x: [n, d]."""
+    features, order = indices.flatten().int().sort(stable=True)
+    starts = torch.searchsorted(features, torch.arange(n, device=x.device, dtype=torch.int32))
+    weights = values.flatten()[order]
+    return embedding_bag(order // indices.shape[1], x, starts, per_sample_weights=weights, mode="sum")
+
+
+def sample(indices: Tensor, x: Tensor, table: Tensor) -> Tensor:
+    """The entries `indices` of x @ table^T: [N, k]."""
+    if not x.is_cpu:
+        return sample_plain(indices, x, table)
+    out = torch.empty(indices.shape)
+    spread(_sample, len(x), indices, x.contiguous(), table, out)
+    return out
+
+
+def sample_plain(indices: Tensor, x: Tensor, table: Tensor) -> Tensor:
+    with _autocast(x):
+        return (x @ table.T).gather(1, indices).float()
+
+
+@kernel
+def _sample(
+    start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np.ndarray, out: np.ndarray
+) -> None:
+    for t in range(start, stop):
+        row = x[t]
+        for a in range(indices.shape[1]):
+            other = table[indices[t, a]]
+            total = np.float32(0)
+            for c in range(len(row)):
+                total += row[c] * other[c]
+            out[t, a] = total
+
+
+def _autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda)
+
+
+class TopK(torch.autograd.Function):
+    """(x, weight, bias, k) -> the values and indices of the k largest of x weight^T + bias."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        with _autocast(x):
+            pre = devices.linear(x, weight, bias)
+        indices = top_indices(pre, k)
+        ctx.save_for_backward(x, indices)
+        ctx.n = len(weight)
+        ctx.mark_non_differentiable(indices)
+        return pre.gather(1, indices).float(), indices
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, Tensor, Tensor, None]:  # type: ignore[override]
+        x, indices = ctx.saved_tensors
+        bias = grad.new_zeros(ctx.n).index_add_(0, indices.flatten(), grad.flatten())
+        return None, combine_transposed(indices, grad, x, ctx.n), bias, None
+
+
+class Decode(torch.autograd.Function):
+    """(indices, values, weight) -> Z @ weight."""
+
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, values: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(indices, values, weight)
+        return combine(indices, values.detach(), weight.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:  # type: ignore[override]
+        indices, values, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        return (
+            None,
+            sample(indices, grad, weight),
+            combine_transposed(indices, values.detach(), grad, len(weight)),
+        )
