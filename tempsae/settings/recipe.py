@@ -1,8 +1,11 @@
-"""Settings of `run`."""
+"""Settings of `run`, and the recipes that it knows by name."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Annotated
+
+import tempsae_recipes
 
 from tempsae.settings import common
 from tempsae.settings.base import About, Location, Settings
@@ -20,3 +23,8 @@ class RunSettings(Settings):
     overwrite: common.Overwrite = False
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False
+
+
+def shipped_recipes() -> dict[str, Path]:
+    paths = Path(tempsae_recipes.__file__).parent.glob("*.yaml")
+    return dict(sorted((path.stem, path) for path in paths))

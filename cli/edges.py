@@ -1,0 +1,141 @@
+"""Tables of edges. Each edge is one row, with its example or its evidence on a line below if asked."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from rich import box
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
+
+from tempsae.results import AggregateResult, Edge
+
+from .passages import SOURCE, TARGET, passage
+from .terminal import figure, text
+
+Detail = Literal["example", "evidence"] | None
+
+_TITLES = {"delayed": "Delayed edges (aggB)", "instantaneous": "Instantaneous edges (M)"}
+_FIGURES = ("lag", "weight", "strength", "support", "lift", "overlap")
+_SPARED_FIRST = ("weight", "overlap", "support")  # when labels would have too little room
+_LEAST_FEATURE_WIDTH = 18
+_INDENT = 6
+
+
+@dataclass
+class Edges:
+    result: AggregateResult
+    detail: Detail = None
+    faint: Collection[int] = ()  # features that never passed probe's threshold
+    limit: int | None = None
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for kind, title in _TITLES.items():
+            found = [edge for edge in self.result.edges if edge.kind == kind]
+            edges = found[: self.limit]
+            share = (
+                f"the top {len(edges)} of {len(found)}" if len(edges) < len(found) else len(edges) or "none"
+            )
+            yield Text()
+            yield Text(f"{title}: {share}", "bold")
+            if edges:
+                yield from self._rows(edges, console, options)
+                for note in self._notes(edges):
+                    yield text(note, "dim")
+
+    def _rows(self, edges: list[Edge], console: Console, options: ConsoleOptions) -> RenderResult:
+        # A table's cell cannot span columns, so the lines below each row are put in after it is drawn.
+        drawn = console.render_lines(
+            self._table(edges, options.max_width), options, pad=False, new_lines=True
+        )
+        header, rows = drawn[: -len(edges)], drawn[-len(edges) :]
+        yield from (segment for line in header for segment in line)
+        for edge, row in zip(edges, rows, strict=True):
+            yield from row
+            if below := self._below(edge, options.max_width - _INDENT, console.color_system is not None):
+                for line in below.wrap(console, options.max_width - _INDENT):
+                    yield Segment(" " * _INDENT)
+                    yield line
+
+    def _table(self, edges: list[Edge], width: int) -> Table:
+        figures = _figures(edges)
+
+        def feature_width() -> int:
+            return (width - 1 - sum(_widest(name, cells) + 1 for name, cells in figures.items())) // 2
+
+        labelled = any(edge.source_label or edge.target_label for edge in edges)
+        for name in _SPARED_FIRST:
+            if labelled and feature_width() < _LEAST_FEATURE_WIDTH:
+                figures.pop(name, None)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0 if labelled else (0, 1), pad_edge=False)
+        for name in ("source", "target"):
+            table.add_column(name, no_wrap=True, max_width=max(feature_width(), 6))
+        for name in figures:
+            table.add_column(name, justify="right", no_wrap=True)
+        digits = max(len(str(max(edge.source, edge.target))) for edge in edges)
+        for edge, *cells in zip(edges, *figures.values(), strict=True):
+            table.add_row(
+                self._feature(edge.source, edge.source_label, digits, SOURCE),
+                self._feature(edge.target, edge.target_label, digits, TARGET),
+                *cells,
+            )
+        return table
+
+    def _feature(self, number: int, label: str | None, digits: int, colour: str) -> Text:
+        if label is None:
+            return Text(f"{number:>{digits}}", colour)
+        mark = "*" if number in self.faint else " "
+        return Text.assemble((f"{number:>{digits}}", "dim"), (mark, "yellow"), text(label, colour))
+
+    def _below(self, edge: Edge, width: int, coloured: bool) -> Text | None:
+        if self.detail == "evidence":
+            return Text("; ".join(_evidence(edge)), "dim")
+        if self.detail == "example" and edge.examples:
+            example = edge.examples[0]
+            remark = Text(" (below the threshold)" if example.below_threshold else "", "yellow")
+            return passage(example, width - remark.cell_len, coloured) + remark
+        return None
+
+    def _notes(self, edges: list[Edge]) -> Iterator[str]:
+        if any(edge.source in self.faint or edge.target in self.faint for edge in edges):
+            yield "* never passed the threshold, so its label comes from weaker activations."
+        if any(edge.beyond_token for edge in edges):
+            yield "+ still predicts once the source's token is known."
+        if edges[0].kind == "instantaneous":
+            yield self.result.direction
+
+
+def _figures(edges: list[Edge]) -> dict[str, list[Text]]:
+    """The columns after the two features, without those that would be empty."""
+    omitted = "overlap" if edges[0].kind == "delayed" else "lag"
+    columns = {
+        name: [Text(figure(getattr(edge, name))) for edge in edges]
+        for name in _FIGURES
+        if name != omitted and any(getattr(edge, name) is not None for edge in edges)
+    }
+    if any(edge.beyond_token for edge in edges):
+        columns[""] = [Text("+" if edge.beyond_token else "", "green") for edge in edges]
+    if any(edge.verdict for edge in edges):
+        verdicts = {"pass": Text("pass", "green"), "fail": Text("FAIL", "bold red"), None: Text("-")}
+        columns["test"] = [verdicts[edge.verdict] for edge in edges]
+    return columns
+
+
+def _widest(name: str, cells: list[Text]) -> int:
+    return max(len(name), *(cell.cell_len for cell in cells))
+
+
+def _evidence(edge: Edge) -> Iterator[str]:
+    if edge.effect is not None:
+        interval = f"{figure(edge.effect_low)} to {figure(edge.effect_high)}"
+        yield f"effect {figure(edge.effect)} ({interval}), p {figure(edge.p_value)}"
+    if edge.lift_low is not None:
+        yield f"lift {figure(edge.lift_low)} to {figure(edge.lift_high)}"
+    if edge.documents is not None:
+        yield f"{edge.documents:,} document{'' if edge.documents == 1 else 's'}"
+    if edge.partial_correlation is not None and edge.effect is None:
+        yield f"correlation {figure(edge.partial_correlation)} given the token"
+    if edge.recurs is not None:
+        yield f"recurs in {edge.recurs}"

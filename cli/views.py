@@ -1,0 +1,175 @@
+"""What each result looks like on standard error."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from tempsae import results
+
+from .edges import Edges
+from .summaries import summary
+from .terminal import facts, figure, text
+
+RUN_EDGES = 20  # of each kind, at the end of a recipe
+
+# The columns of a grid's table: each heading, and the step and field that fill it.
+_GRID_FIGURES = {
+    "expl. var.": ("train", "explained_variance"),
+    "dead": ("train", "dead_share"),
+    "R²": ("eval", "r2"),
+    "passed": ("intervene", "passed"),
+    "MCC": ("synth", "mcc"),
+    "F1 of B": ("synth", "b_f1"),
+    "F1 of M": ("synth", "m_f1"),
+    "seconds": ("synth", "seconds"),
+}
+
+
+def view(result: object) -> Group:
+    return Group(*_parts(result))
+
+
+def _parts(result: object) -> Iterator[RenderableType]:
+    """Long tables come first, so that the figures are still on the screen at the end."""
+    match result:
+        case results.RunResult(points=[point]):
+            yield from _point(point)
+        case results.RunResult():
+            yield from _grid(result)
+        case results.ExtractResult():
+            yield text(f"The store holds {summary(result)}.")
+        case results.TrainResult():
+            resumed = f", resumed from step {result.resumed_from_step:,}" if result.resumed_from_step else ""
+            yield text(f"Trained on {summary(result)}{resumed}.")
+        case results.ProbeResult():
+            yield from (Edges(result, "example", _faint(result)), Text(), text(f"{summary(result)}."))
+        case results.EvalResult():
+            yield from (
+                Edges(result, "evidence"),
+                Text(),
+                text(f"On {summary(result)}", "bold"),
+                _eval(result),
+            )
+        case results.InterveneResult():
+            yield from (Edges(result, "evidence"), Text(), text(f"{summary(result)}."))
+        case results.AggregateResult():
+            yield Edges(result)
+        case results.SynthResult():
+            yield _synth(result)
+        case results.InfoResult():
+            state = "A finished" if result.finished else "An unfinished"
+            yield text(f"{state} {result.kind}, in format {result.format_version}", "bold")
+            yield facts(_flattened(result.details))
+
+
+def _point(point: results.Point) -> Iterator[RenderableType]:
+    steps = point.steps
+    yield Text()
+    yield facts((name, summary(result)) for name, result in steps.items() if name != "report")
+    if "synth" in steps:
+        yield from (Text(), _synth(steps["synth"]))
+    if "eval" in steps:
+        yield from (Text(), _eval(steps["eval"]))
+    # Each later result carries the labels and the evidence of the earlier ones.
+    if ranked := [result for result in steps.values() if isinstance(result, results.AggregateResult)]:
+        yield Edges(ranked[-1], faint=_faint(steps["probe"]) if "probe" in steps else (), limit=RUN_EDGES)
+    if "report" in steps:
+        yield from (Text(), _report(steps["report"].path))
+
+
+def _grid(result: results.RunResult) -> Iterator[RenderableType]:
+    first = result.points[0]
+    shown = {heading: source for heading, source in _GRID_FIGURES.items() if source[0] in first.steps}
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in ("index", *(key.split(".")[1] for key in first.values), *shown):
+        table.add_column(heading, justify="right", overflow="fold")
+    for index, point in enumerate(result.points):
+        values = [text(_spelled(value)) for value in point.values.values()]
+        figures = [figure(getattr(point.steps[step], field)) for step, field in shown.values()]
+        if failed := ("synth" in point.steps and not point.steps["synth"].passed):
+            figures[0] = f"FAIL {figures[0]}"
+        table.add_row(str(index), *values, *figures, style="red" if failed else None)
+    yield from (Text(), table)
+    if "report" in first.steps:
+        yield from (Text(), _report(result.path / "report.html"))
+
+
+def _report(path: object) -> Text:
+    return Text.assemble("Open ", text(path, "bold"), " to explore every edge.")
+
+
+def _faint(result: results.ProbeResult) -> set[int]:
+    return {feature.id for feature in result.features if not feature.above_threshold}
+
+
+def _eval(result: results.EvalResult) -> Table:
+    def phrase(*parts: tuple[str, float | None]) -> str | None:
+        return ", ".join(form.format(figure(value)) for form, value in parts if value is not None) or None
+
+    r = result
+    rows = {
+        "Explained variance": phrase(
+            ("{}", r.explained_variance), ("{} unmasked", r.explained_variance_unmasked)
+        ),
+        "Features": f"{r.l0:.1f} active a token (L0), {r.dead_share:.1%} dead",
+        "Cross-entropy recovered": phrase(("{}", r.ce_recovered)),
+        "R² of the relations": phrase(("{} from earlier tokens", r.r2), ("{} with M", r.r2_with_m)),
+        "R² of baselines": phrase(
+            ("{} own past", r.r2_own_past),
+            ("{} previous token", r.r2_previous_token),
+            ("{} both", r.r2_baselines),
+        ),
+        "R² added to baselines": phrase(("{}", r.r2_added), ("making {}", r.r2_baselines_and_relations)),
+        "Top 100 in both halves": phrase(
+            ("{} delayed", r.split_half_overlap), ("{} instantaneous", r.split_half_overlap_m)
+        ),
+        "Strength": phrase(
+            ("{} at the 100th edge", r.weakest_top_strength), ("at most {} shuffled", r.shuffled_max_strength)
+        ),
+    }
+    recurrences = [
+        (
+            "Edges that recur",
+            f"{other.delayed} delayed and {other.instantaneous} instantaneous in {other.run}, "
+            f"with {other.matched_share:.0%} of their features matched",
+        )
+        for other in r.against
+    ]
+    return facts([*rows.items(), *recurrences])
+
+
+def _synth(result: results.SynthResult) -> Table:
+    required = (
+        "" if result.min_mcc is None else f" ({'at least' if result.passed else 'BELOW'} {result.min_mcc})"
+    )
+    return facts(
+        [
+            ("MCC", f"{result.mcc:.4f}{required}"),
+            ("MCC with M = 0", None if result.mcc_without_m is None else f"{result.mcc_without_m:.4f}"),
+            ("B", f"F1 {figure(result.b_f1)}, largest error {figure(result.b_error)}"),
+            ("M", f"F1 {figure(result.m_f1)}, largest error {figure(result.m_error)}"),
+            ("Samples", f"{result.samples:,}, in {figure(result.seconds)} s"),
+        ]
+    )
+
+
+def _flattened(details: dict[str, Any], indent: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in details.items():
+        if isinstance(value, dict):
+            yield f"{indent}{name}", ""
+            yield from _flattened(value, indent + "  ")
+        elif value is not None:
+            large = isinstance(value, int) and value >= 10_000
+            yield f"{indent}{name}", f"{value:,}" if large else _spelled(value)
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_spelled, value)) or "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
