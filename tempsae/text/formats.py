@@ -12,7 +12,7 @@ from tempsae.errors import InputError
 from tempsae.text import streams
 from tempsae.text.json_records import looks_like_json, read_json
 from tempsae.text.parquet import read_parquet
-from tempsae.text.plain import cut
+from tempsae.text.plain import read_plain
 from tempsae.text.tables import looks_like_table, read_table
 
 _SUFFIXES = {
@@ -67,7 +67,7 @@ class Reader:
         kind = kind or self._format_shown("".join(start))
         self.has_fields = kind is not None
         if kind is None:
-            yield from cut(pieces)
+            yield from read_plain(pieces)
         else:
             yield from (read_json if kind == "json" else read_table)(pieces, self.field, self.name)
 

@@ -21,10 +21,7 @@ _PEEKED_BYTES = 1 << 20
 
 
 def open_files(source: str, field: str) -> Source:
-    if os.path.isfile(source):
-        files = [Path(source)]
-    else:
-        files = _without_binaries(paths.expand(source), source)
+    files = [Path(source)] if os.path.isfile(source) else _without_binaries(paths.expand(source), source)
 
     def texts() -> Iterator[str]:
         for file in files:
@@ -83,7 +80,10 @@ def _without_binaries(files: list[Path], source: str) -> list[Path]:
 
 
 def _check_starts(files: list[Path], field: str) -> tuple[float, bool]:
-    """Read the start of a few files of each format: bytes of text per byte stored, and whether any has fields."""
+    """Read the start of a few files of each format, to meet faults early.
+
+    Returns the bytes of text for each byte stored, and whether any file has fields.
+    """
     by_format: dict[str | None, list[Path]] = {}
     for file in files:
         by_format.setdefault(declared_format(file.name), []).append(file)

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 import xxhash
 
-from tempsae.errors import InputError
+from tempsae.artifacts.folders import kind_of, read_manifest
+from tempsae.errors import InputError, TempsaeError
 from tempsae.text.formats import opened, unreadable
 
 WHOLE_HASH_BYTES = 256 << 20
@@ -24,7 +25,7 @@ def expand(source: str) -> list[Path]:
     if os.path.isdir(path):
         found = set(_walk(path))
         if not found:
-            raise InputError(f"The folder {source} has no files. Give a folder with text in it.")
+            raise InputError(f"The folder {source} has no text files. Give one that has.")
     else:
         # The part that exists is taken as typed, so a folder's name may hold [ or *.
         root = next((parent for parent in path.parents if os.path.isdir(parent)), path)
@@ -47,12 +48,21 @@ def _walk(top: Path) -> Iterator[Path]:
     seen = set()
     for folder, folders, files in os.walk(top, onerror=refuse, followlinks=True):
         real = os.path.realpath(folder)
-        if real in seen:
+        if real in seen or _is_artifact(Path(folder)):
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(folder, name) for name in files if not name.startswith("."))
+
+
+def _is_artifact(folder: Path) -> bool:
+    """A store or a run is not text, and one being written must not change the source that it comes from."""
+    kind = kind_of(folder)
+    try:
+        return bool(kind and read_manifest(folder, kind))
+    except TempsaeError:
+        return False
 
 
 def spread(files: Sequence[Path], most: int) -> list[Path]:

@@ -1,8 +1,20 @@
 """Cutting running text into documents of bounded size."""
 
 from collections.abc import Iterable, Iterator
+from itertools import dropwhile
 
 DOCUMENT_CHARACTERS = 16_000
+
+
+def read_plain(pieces: Iterable[str]) -> Iterator[str]:
+    """The documents of a file, without the blank lines that editors leave at its two ends."""
+    documents = cut(dropwhile(str.isspace, pieces))
+    last = next(documents)
+    for following in documents:
+        yield last
+        last = following
+    end = last.find("\n", len(last.rstrip()))
+    yield last if end < 0 else last[: end + 1]
 
 
 def cut(pieces: Iterable[str], most: int = DOCUMENT_CHARACTERS) -> Iterator[str]:

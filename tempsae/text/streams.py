@@ -20,7 +20,7 @@ BLOCK = 1 << 14
 
 _GZIP = b"\x1f\x8b"
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd opens with a skippable frame
-_CONTROLS = bytes([*range(1, 8), *range(14, 26), *range(28, 32)])
+_CONTROLS = bytes([*range(8), *range(14, 26), *range(28, 32)])
 
 
 class _Joined(io.RawIOBase):
@@ -90,7 +90,7 @@ def is_binary(head: bytes) -> bool:
     if json.detect_encoding(head) in ("utf-16", "utf-32"):  # so named only with a byte-order mark
         return False
     controls = len(head) - len(head.translate(None, _CONTROLS))
-    return b"\0" in head or controls > len(head) / 20 or head.startswith(b"%PDF-")
+    return controls > max(1, len(head) / 50) or b"\0" in head[:4] or head.startswith(b"%PDF-")
 
 
 def pieces(chunks: Chunks, name: str) -> Iterator[str]:

@@ -101,17 +101,23 @@ def _find_header(lines: list[str], field: str, name: str) -> _Header:
     for position, row in enumerate(rows):
         if not fields.matches(field, row.names):
             continue
-        if position and filled[position - 1] == row.index - 1:
-            above = _split(lines[row.index - 1], row.delimiter)
-            if sum(map(bool, above)) >= max(2, sum(map(bool, row.names))):
-                break
-        below = rows[position + 1] if position + 1 < len(rows) else row
-        if len(row.names) == 1 < len(below.names) and fields.matches(field, below.names):
-            if " " not in lines[below.index]:  # names rather than a sentence, so `row` is a title
-                return below
-        return row
+        if not _only_titles(rows[:position], row, lines):
+            break
+        below = rows[min(position + 1, len(rows) - 1)]
+        is_title = len(row.names) == 1 and looks_like_table(lines[below.index], field)
+        return below if is_title else row
     first = next((row for row in rows[:5] if len(row.names) > 1 and " " not in row.names[0]), rows[0])
     raise fields.missing(field, first.names, f"{name}, line {first.index + 1}")
+
+
+def _only_titles(above: list[_Header], header: _Header, lines: list[str]) -> bool:
+    """Whether the rows above are narrower than the header, or are a block of notes set apart from it."""
+    width = sum(map(bool, header.names))
+    if width == 1:
+        return all(len(row.names) == 1 or " " in row.names[0] for row in above)
+    widths = [sum(map(bool, _split(lines[row.index], header.delimiter))) for row in above]
+    set_apart = not above or above[-1].index < header.index - 1
+    return max(widths, default=0) < width or (set_apart and " " not in lines[header.index])
 
 
 def _as_header(index: int, line: str, field: str) -> _Header:
