@@ -1,0 +1,81 @@
+"""`run`: carry out a recipe's steps, at every point of its grid or at one.
+
+Under torchrun every rank extracts and trains, and the first does the rest alone.
+"""
+
+import os
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tempsae import progress
+from tempsae.artifacts import folders
+from tempsae.commands import COMMANDS
+from tempsae.errors import InputError
+from tempsae.pipeline import sweep
+from tempsae.pipeline.recipe import read_recipe
+from tempsae.results import ExtractResult, Point, RunResult
+from tempsae.settings.fitting import ExtractSettings
+from tempsae.settings.recipe import RunSettings
+
+_SAVED = ("aggregate", "probe", "eval", "intervene")
+
+
+def run_recipe(settings: RunSettings) -> RunResult:
+    plan = sweep.plan(read_recipe(os.fspath(settings.recipe), settings.set), settings)
+    chosen = _chosen(plan, settings.index)
+    first_rank = os.environ.get("RANK", "0") in ("", "0")
+    stores: dict[Any, ExtractResult] = {}
+    points = []
+    for index, job in chosen.items():
+        if job.values:
+            progress.note(f"Point {index} ({len(points) + 1} of {len(chosen)}): {sweep.describe(job.values)}")
+        done: dict[str, Any] = {}
+        for name, step in job.steps.items():
+            if name == "extract":
+                if step.out not in stores:
+                    stores[step.out] = _extract(step, plan.out, len(chosen) == len(plan.jobs), first_rank)
+                done[name] = stores[step.out]
+            elif name == "train" or first_rank:
+                done[name] = _step(name, step)
+        points.append(Point(job.values, done))
+
+    jobs = list(chosen.values())
+    if len(jobs) > 1 and "report" in jobs[0].steps and first_rank:
+        overlay = replace(
+            jobs[0].steps["report"], runs=[job.path for job in jobs], out=plan.out / "report.html"
+        )
+        _step("report", overlay)
+    return RunResult(jobs[0].path if len(jobs) == 1 else plan.out, points)
+
+
+def _chosen(plan: sweep.Plan, index: int | None) -> dict[int, sweep.Job]:
+    if index is None:
+        return dict(enumerate(plan.jobs))
+    if index >= len(plan.jobs):
+        last = len(plan.jobs) - 1
+        raise InputError(f"--index {index} is not a point of this recipe. Choose one from 0 to {last}.")
+    return {index: plan.jobs[index]}
+
+
+def _extract(settings: ExtractSettings, out: Path, alone: bool, first_rank: bool) -> ExtractResult:
+    """The jobs of an array take turns here, so the first one writes the store and the rest find it done."""
+    if settings.overwrite and not alone:
+        progress.note(
+            f"With --index, --overwrite leaves {settings.out} alone: other points may be reading it."
+        )
+        settings = replace(settings, overwrite=False)
+    turn = folders.locked(out, Path(str(settings.out)).name, wait=True) if first_rank else nullcontext()
+    with turn:
+        return _step("extract", settings)
+
+
+def _step(name: str, settings: Any) -> Any:
+    if name in _SAVED:
+        from tempsae.analysis.findings import saved
+
+        if (result := saved(name, settings)) is not None:
+            progress.note(f"Skipping {name}, which is already done.")
+            return result
+    return COMMANDS[name].function(**vars(settings))

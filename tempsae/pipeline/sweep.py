@@ -1,0 +1,196 @@
+"""From a recipe to the checked settings of every step at every point of its grid, and their folders.
+
+OUT/store                  or OUT/store-layer-3 and so on, where the grid varies what is extracted
+OUT/run                    or OUT/topk-25_seed-123 and so on, one for each point
+"""
+
+import itertools
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tempsae.artifacts import files, folders
+from tempsae.commands import COMMANDS
+from tempsae.errors import InputError
+from tempsae.pipeline.recipe import STEPS, Key, Recipe, settable
+from tempsae.settings.base import options
+from tempsae.settings.recipe import RunSettings
+from tempsae.text.paths import expand
+
+MAX_POINTS = 1_000
+
+_MAKERS = ("extract", "train", "synth")  # the other steps only derive results, and replace their own
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    """One point of the grid."""
+
+    values: dict[str, Any]  # the grid's keys and their values here
+    steps: dict[str, Any]  # each step's settings, in the order to run them
+    path: Path  # its run, or its store if it only extracts
+
+
+@dataclass(frozen=True)
+class Plan:
+    out: Path
+    jobs: list[Job]  # the grid's last key varies fastest
+
+
+def plan(recipe: Recipe, settings: RunSettings) -> Plan:
+    """Writes nothing, and loads no model."""
+    _check_steps(recipe)
+    axes = [axis.value for axis in recipe.grid.values()]
+    if (count := math.prod(map(len, axes))) > MAX_POINTS:
+        raise InputError(
+            f"{recipe.source}: the grid has {count:,} points, and the limit is {MAX_POINTS:,}. "
+            "Split it into several recipes."
+        )
+    out = Path(settings.out) if settings.out else _default_out(recipe)
+    points = [dict(zip(recipe.grid, values, strict=True)) for values in itertools.product(*axes)]
+    jobs = [_job(recipe, point, out, settings) for point in points]
+    _check_text(recipe, jobs)
+    return Plan(out, jobs)
+
+
+def _check_steps(recipe: Recipe) -> None:
+    named = set(recipe.steps)
+    if not named:
+        raise InputError(f"{recipe.source} has no steps. Add `extract:` and `train:`, or `synth:`.")
+    if "synth" in named and len(named) > 1:
+        raise InputError(f"{recipe.source}: synth makes its own data. Put it in a recipe with no other step.")
+    if "train" not in named and (derived := sorted(named - set(_MAKERS))):
+        raise InputError(f"{recipe.source}: {derived[0]} needs a run. Add a `train:` step.")
+    streamed = "model" in recipe.steps.get("train", {}) or ("train", "model") in recipe.grid
+    if "train" in named and "extract" not in named and not streamed:
+        raise InputError(f"{recipe.source}: nothing to train on. Add an `extract:` step, or train.model.")
+
+
+def _default_out(recipe: Recipe) -> Path:
+    """It ignores how results are derived, so another threshold or a further step does not retrain."""
+    decisive = {
+        f"{step}.{name}": entry.value
+        for step in _MAKERS
+        for name, entry in recipe.steps.get(step, {}).items()
+        if not settable(step)[name].about.incidental and entry.value != settable(step)[name].default
+    }
+    grid = [[*key, axis.value] for key, axis in recipe.grid.items()]
+    return folders.default_name("runs", recipe.name[:_LONGEST_NAME], {**decisive, "grid": grid})
+
+
+def _job(recipe: Recipe, point: dict[Key, Any], out: Path, settings: RunSettings) -> Job:
+    extracted = {
+        (step, name): value
+        for (step, name), value in point.items()
+        if step == "extract" and not settable(step)[name].about.incidental
+    }
+    store = out / (f"store-{_folder_name(extracted)}" if extracted else "store")
+    run = out / (_folder_name(point) if point else "run")
+    supplied: dict[str, dict[str, Any]] = {
+        "extract": {"out": store},
+        "train": {"out": run, "store": store if "extract" in recipe.steps else None},
+        "report": {"runs": [run]},
+        "export": {"run": run, "out": run / "export", "overwrite": True},
+        "synth": {"out": run},
+    }
+    values = {".".join(key): value for key, value in point.items()}
+    steps: dict[str, Any] = {}
+    for step in (step for step in STEPS if step in recipe.steps):
+        given = {name: entry.value for name, entry in recipe.steps[step].items()}
+        given |= {name: value for (owner, name), value in point.items() if owner == step}
+        if step == "train" and "extract" in steps:
+            given.setdefault("sae", steps["extract"].sae)
+        given |= _passed_on(step, settings) | supplied.get(step, {"run": run})
+        try:
+            steps[step] = COMMANDS[step].settings(**{k: v for k, v in given.items() if v is not None})
+        except InputError as error:
+            raise InputError(f"{_place(recipe, values)}: {_with_keys(str(error), step)}") from None
+    if conflict := _conflict(steps):
+        raise InputError(f"{_place(recipe, values)}: {conflict}")
+    return Job(values, steps, store if list(steps) == ["extract"] else run)
+
+
+def _passed_on(step: str, settings: RunSettings) -> dict[str, Any]:
+    """The flags of `run` that this step has too."""
+    names = {option.name for option in options(COMMANDS[step].settings)}
+    shared = ("overwrite", "device", "trust_remote_code")
+    return {name: getattr(settings, name) for name in shared if name in names and getattr(settings, name)}
+
+
+def _conflict(steps: dict[str, Any]) -> str | None:
+    """What a later step would refuse only after the long ones had run."""
+    if "train" not in steps:
+        return None
+    tau = steps["train"].tau
+    reader = "extract" if "extract" in steps else "train"
+    if not getattr(steps[reader], "from_array", None) and tau >= steps[reader].context:
+        return f"train.tau {tau} is not below {reader}.context {steps[reader].context}. Lower train.tau."
+    if "aggregate" in steps and steps["aggregate"].min_lag > tau:
+        return f"aggregate.min_lag {steps['aggregate'].min_lag} is above train.tau {tau}. Lower it."
+    for step in ("report", "export"):
+        if step in steps and steps[step].labels and not os.path.isfile(steps[step].labels):
+            return f"{step}.labels is {steps[step].labels}, which is not a file. Correct it, or leave it out."
+    return None
+
+
+def _check_text(recipe: Recipe, jobs: list[Job]) -> None:
+    """Local text must exist now. A source on the Hub is left to its step, which may be done already."""
+    named = {
+        (step, source)
+        for job in jobs
+        for step, settings in job.steps.items()
+        for source in getattr(settings, "data", ())
+    }
+    for step, source in sorted(named):
+        if not (re.fullmatch(r"-|pile|hf:.*|.*://.*", source) or os.path.exists(source)):
+            try:
+                expand(source)
+            except InputError as error:
+                raise InputError(f"{recipe.source}: {_with_keys(str(error), step)}") from None
+    readers = {
+        (step, settings.out if step == "extract" else job.path)
+        for job in jobs
+        for step, settings in job.steps.items()
+        if "-" in getattr(settings, "data", ())
+    }
+    if len(readers) > 1:
+        raise InputError(
+            f"{recipe.source}: standard input can be read only once, and {len(readers)} steps would read it. "
+            "Put the text in a file."
+        )
+
+
+def _folder_name(point: dict[Key, Any]) -> str:
+    """Such as `topk-25_seed-123`. A fingerprint is added where the values cannot be spelled in full."""
+    names = [name for _, name in point]
+    parts, exact = [], True
+    for (step, name), value in point.items():
+        spelled = "default" if value is None else "+".join(value) if isinstance(value, tuple) else str(value)
+        readable = re.sub(r"[^a-z0-9.-]+", "-", spelled.lower())[-40:].strip("-.")
+        exact &= (readable == spelled or isinstance(value, bool)) and value not in ("default", ("default",))
+        parts.append(f"{step + '.' if names.count(name) > 1 or name == 'store' else ''}{name}-{readable}")
+    name = "_".join(parts)
+    if exact and len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}-{files.fingerprint(list(point.values()))[:8]}"
+
+
+def describe(values: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key}={list(value) if isinstance(value, tuple) else value}" for key, value in values.items()
+    )
+
+
+def _place(recipe: Recipe, values: dict[str, Any]) -> str:
+    return f"{recipe.source}, at {describe(values)}" if values else recipe.source
+
+
+def _with_keys(message: str, step: str) -> str:
+    """A message about a step's flags, in a recipe's spelling."""
+    keys = {option.flag: f"{step}.{name}" for name, option in settable(step).items()}
+    keys |= {f"--no-{flag[2:]}": f"{key}: false" for flag, key in keys.items()}
+    return re.sub(r"--[a-z][a-z-]*", lambda match: keys.get(match[0], match[0]), message)
