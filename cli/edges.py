@@ -21,6 +21,7 @@ _TITLES = {"delayed": "Delayed edges (aggB)", "instantaneous": "Instantaneous ed
 _FIGURES = ("lag", "weight", "strength", "support", "lift", "overlap")
 _SPARED_FIRST = ("weight", "overlap", "support")  # when labels would have too little room
 _LEAST_FEATURE_WIDTH = 18
+_LEAST_IN_SUMMARY = 23  # a table cut to its top rows is there for the labels
 _INDENT = 6
 
 
@@ -67,7 +68,7 @@ class Edges:
 
         labelled = any(edge.source_label or edge.target_label for edge in edges)
         for name in _SPARED_FIRST:
-            if labelled and feature_width() < _LEAST_FEATURE_WIDTH:
+            if labelled and feature_width() < (_LEAST_IN_SUMMARY if self.limit else _LEAST_FEATURE_WIDTH):
                 figures.pop(name, None)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0 if labelled else (0, 1), pad_edge=False)
         for name in ("source", "target"):
