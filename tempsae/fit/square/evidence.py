@@ -1,0 +1,118 @@
+"""How well a choice of M explains the lag matrices K_l of the independent components.
+
+Every acyclic M fits the data equally well, with B_l = K_l (I - M), so the evidence for an M is how sparse
+it leaves B. Column j of B depends only on column j of M, the edges out of feature j:
+
+    b = K[:, j] - sum_{i in targets(j)} M[i, j] K[:, i]        K: the K_l stacked, [tau n, n]
+
+An entry of b is either zero, and so within its standard error of zero, or drawn from a wide slab. A
+column's cost is minus the log of that mixture, plus a price for each edge, in nats. Entries are judged in
+standard errors, so an M gains nothing by decorrelating the features' past: only exact zeros count.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+_DENSITY = 0.1  # the prior chance that an entry of B is not zero
+_EDGE_SPREAD = 0.6  # the prior standard deviation of an edge, between features of equal noise
+_ANNEALING = 8
+_POLISHING = 6
+
+
+@dataclass(frozen=True)
+class Column:
+    """The edges out of one feature."""
+
+    targets: tuple[int, ...]
+    weights: np.ndarray
+    cost: float
+
+
+class Evidence:
+    def __init__(self, lagged: np.ndarray, error: np.ndarray) -> None:
+        """`lagged` is K and `error` the sampling covariance of a row of each K_l, both [tau, n, n]."""
+        self.tau, self.n, _ = lagged.shape
+        self.columns = np.ascontiguousarray(lagged.transpose(2, 0, 1))  # [source, lag, target]
+        self.error = error
+        self.noise = np.sqrt(np.einsum("lii->il", error))  # [source, lag]
+        sizes = np.abs(self.columns)
+        clear = sizes[sizes > 4 * self.noise[:, :, None]]
+        self.slab = float(np.sqrt(np.mean(clear**2))) if len(clear) else float(4 * self.noise.mean())
+
+    def entries(self, source: int, column: Column) -> tuple[np.ndarray, np.ndarray]:
+        """The source's column of B, [tau, n], and its standard errors, [tau, 1]."""
+        block, error = self._gather(source, np.array([column.targets], dtype=int))
+        b, spread = _apply(block, error, column.weights[None])
+        return b[0], spread[0]
+
+    def fit(self, source: int, choices: list[tuple[int, ...]], start: Column | None = None) -> list[Column]:
+        """The best weights and the cost for each set of targets. All the sets are of one size."""
+        targets = np.array(choices, dtype=int)
+        count, size = targets.shape
+        weights = np.zeros((count, size))
+        if start is not None:
+            known = dict(zip(start.targets, start.weights, strict=True))
+            warm = np.array([[known.get(target, 0.0) for target in choice] for choice in choices])
+            weights, targets = np.concatenate([weights, warm]), np.concatenate([targets, targets])
+        block, error = self._gather(source, targets)
+        if size:
+            weights[:count] = _anneal(block[:count], error[:count])
+        for _ in range(_POLISHING if size else 0):
+            b, spread = _apply(block, error, weights)
+            trust = self._mixture(b, spread)[0] / spread**2
+            weights, curvature = _weighted_fit(block, trust)
+        b, spread = _apply(block, error, weights)
+        costs = self._mixture(b, spread)[1].sum((1, 2))
+        if size:
+            costs += size * math.log(self.n - 1) + 0.5 * np.linalg.slogdet(curvature * _EDGE_SPREAD**2)[1]
+            costs += 0.5 * (weights**2).sum(1) / _EDGE_SPREAD**2
+        best = costs.reshape(-1, count).argmin(0) * count + np.arange(count)
+        return [Column(choice, weights[i], float(costs[i])) for choice, i in zip(choices, best, strict=True)]
+
+    def promise(self, source: int, column: Column) -> np.ndarray:
+        """For each feature, a quick measure of how much an edge to it might thin the source's column."""
+        b, spread = self.entries(source, column)
+        typical = np.maximum(spread, np.abs(b).mean(1, keepdims=True))
+        flat = self.columns.reshape(self.n, -1)
+        pull = flat @ (b / (b**2 + typical**2)).ravel()
+        return np.abs(pull) / np.sqrt(np.einsum("ir,ir->i", flat, flat))
+
+    def _gather(self, source: int, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """K's columns [choice, 1 + size, tau, n] and their errors [choice, tau, 1 + size, 1 + size]."""
+        index = np.concatenate([np.full((len(targets), 1), source), targets], axis=1)
+        return self.columns[index], self.error[:, index[:, :, None], index[:, None, :]].swapaxes(0, 1)
+
+    def _mixture(self, b: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's chance of being a true zero, and its cost."""
+        spike = (1 - _DENSITY) / math.sqrt(2 * math.pi) * np.exp(-0.5 * np.minimum((b / spread) ** 2, 200))
+        width = np.maximum(self.slab, 3 * spread)
+        both = spike + _DENSITY * spread * width / math.pi / (width**2 + b**2)
+        return spike / both, -np.log(both)
+
+
+def _apply(block: np.ndarray, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    combination = np.concatenate([np.ones((len(weights), 1)), -weights], axis=1)
+    b = combination[:, None] @ block.reshape(*block.shape[:2], -1)
+    variance = np.einsum("ci,clij,cj->cl", combination, error, combination)
+    return b.reshape(len(block), *block.shape[2:]), np.sqrt(variance)[:, :, None]
+
+
+def _weighted_fit(block: np.ndarray, trust: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Regress the source's column on its targets', under the edges' prior. Also returns the curvature."""
+    flat = block.reshape(*block.shape[:2], -1)
+    gram = (flat[:, 1:] * trust.reshape(len(trust), 1, -1)) @ flat.swapaxes(1, 2)
+    curvature = gram[:, :, 1:] + np.eye(gram.shape[1]) / _EDGE_SPREAD**2
+    return np.linalg.solve(curvature, gram[:, :, :1])[:, :, 0], curvature
+
+
+def _anneal(block: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """Robust regression whose tolerance shrinks from the size of the entries to their standard error."""
+    weights = np.zeros((len(block), block.shape[1] - 1))
+    for share in np.linspace(0, 1, _ANNEALING):
+        b, spread = _apply(block, error, weights)
+        typical = np.maximum(spread, np.abs(b).mean(2, keepdims=True))
+        tolerance = typical ** (1 - share) * spread**share
+        weights, _ = _weighted_fit(block, (tolerance / spread) ** 2 / (b**2 + tolerance**2))
+    return weights
