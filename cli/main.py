@@ -81,5 +81,5 @@ def _require_passed(result: object) -> None:
     elif isinstance(result, results.SynthResult) and not result.passed:
         raise TempsaeError(
             f"The MCC is {result.mcc:.4f}, below the {result.min_mcc} required. "
-            "Give the solver more samples, or lower --min-mcc."
+            "Raise --samples (--steps for adam), or lower --min-mcc."
         )
