@@ -27,7 +27,7 @@ def run_recipe(settings: RunSettings) -> RunResult:
     chosen = _chosen(plan, settings.index)
     first_rank = os.environ.get("RANK", "0") in ("", "0")
     stores: dict[Any, ExtractResult] = {}
-    points = []
+    points: list[Point] = []
     for index, job in chosen.items():
         if job.values:
             progress.note(f"Point {index} ({len(points) + 1} of {len(chosen)}): {sweep.describe(job.values)}")
