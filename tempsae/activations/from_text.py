@@ -124,7 +124,7 @@ class Extraction:
         if content := vocabulary.serialised(self.model.tokenizer):
             files.write_bytes(part.folder / vocabulary.FILE, content)
         if not self.ids_only:
-            _ = self.model.network  # loading is no part of the rate
+            self.model.loaded()
         self._stage_total = (expected := self._expected()) and expected // shares
         before, started = part.record["tokens"], time.perf_counter()
         for group in groups(

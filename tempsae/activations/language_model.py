@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -48,6 +48,11 @@ class LanguageModel:
             if type(module) is nn.Linear:
                 module.__class__ = _Linear
         return network.to(self.device).eval().requires_grad_(False)
+
+    def loaded(self) -> Self:
+        """Load everything now, so that a failure comes early and no rate includes the wait."""
+        _ = self.tokenizer, self._path, self._traced
+        return self
 
     @cached_property
     def _path(self) -> str:

@@ -40,6 +40,11 @@ class Site:
     dtype: str
     stands_for: str | None  # the SAE's model, where the user gave a folder in its place
 
+    def reads_as(self, other: "Site | None") -> bool:
+        """Whether a dictionary for one site suits the other."""
+        names = ("model", "revision", "layer", "hook", "tokenizer", "centred")
+        return other is not None and all(getattr(self, name) == getattr(other, name) for name in names)
+
     def __str__(self) -> str:
         return f"{self.model}, block {self.layer} {HOOKS[self.hook]}, width {self.width}"
 

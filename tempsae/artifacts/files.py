@@ -95,13 +95,17 @@ def check_size(path: Path, seal: Seal) -> None:
         raise damaged(path, f"it has {size:,} bytes where {seal['bytes']:,} were written")
 
 
-def check_content(path: Path, seal: Seal) -> None:
-    check_size(path, seal)
+def seal_of(path: Path) -> Seal:
     digest = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
-    if digest.hexdigest() != seal["xxh128"]:
+        return {"bytes": file.tell(), "xxh128": digest.hexdigest()}
+
+
+def check_content(path: Path, seal: Seal) -> None:
+    check_size(path, seal)
+    if seal_of(path)["xxh128"] != seal["xxh128"]:
         raise damaged(path, "its checksum differs from the one recorded, so it was altered")
 
 

@@ -21,6 +21,8 @@ from tempsae import devices
 from tempsae.errors import InputError
 from tempsae.model import rows
 
+_CELLS = 1 << 23  # of [tokens, n] at a time
+
 
 @dataclass(frozen=True)
 class Dictionary:
@@ -84,6 +86,12 @@ class Dictionary:
     @torch.no_grad()
     def active(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The non-zeros of `encode` for [N, d] activations: row, feature and value, in that order of sorting."""
+        pieces = x.split(max(1, _CELLS // self.features))
+        found = [self._active(piece) for piece in pieces]
+        shifted = [row + number * len(pieces[0]) for number, (row, _, _) in enumerate(found)]
+        return torch.cat(shifted), torch.cat([one[1] for one in found]), torch.cat([one[2] for one in found])
+
+    def _active(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.activation != "topk":
             z = self.encode(x)
             row, feature = z.nonzero(as_tuple=True)

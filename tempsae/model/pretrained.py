@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-
 from tempsae import progress
 from tempsae.activations import hub
 from tempsae.activations.site import HOOKS, Site, Wanted

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from tempsae import devices, progress
 from tempsae.activations import site as sites
 from tempsae.activations.from_array import ArrayFile
@@ -13,7 +15,7 @@ from tempsae.errors import InputError
 from tempsae.model import pretrained
 from tempsae.ranks import Ranks
 from tempsae.results import ExtractResult
-from tempsae.settings.fitting import ExtractSettings
+from tempsae.settings.fitting import ExtractSettings, TrainSettings
 
 
 def extract(settings: ExtractSettings) -> ExtractResult:
@@ -45,12 +47,19 @@ def _from_text(settings: ExtractSettings, ranks: Ranks) -> tuple[Path, float | N
         wanted = pretrained.describe(str(settings.sae)).wanted(settings.model, settings.layer, hook)
     else:
         wanted = sites.Wanted(str(settings.model), settings.layer, settings.hook)
-    site, tokenizer = sites.resolve(wanted, settings.context, settings.dtype, settings.trust_remote_code)
-    model = LanguageModel(site, devices.choose(settings.device), settings.trust_remote_code)
-    model.tokenizer = tokenizer
+    model = open_model(wanted, settings, devices.choose(settings.device))
     extraction = Extraction(model, text, settings.text_field, limit, settings.batch_size)
-    stem = f"{Path(site.model).name}-L{site.layer}"
+    stem = f"{Path(model.site.model).name}-L{model.site.layer}"
     folder = Path(settings.out or folders.default_name("stores", stem, extraction.settings))
     index, count = settings.share() or (0, 1)
     share = (index * ranks.size + ranks.rank, count * ranks.size)
     return folder, extraction.write(folder, share, settings.overwrite)
+
+
+def open_model(
+    wanted: sites.Wanted, settings: ExtractSettings | TrainSettings, device: torch.device
+) -> LanguageModel:
+    site, tokenizer = sites.resolve(wanted, settings.context, settings.dtype, settings.trust_remote_code)
+    model = LanguageModel(site, device, settings.trust_remote_code)
+    model.tokenizer = tokenizer
+    return model

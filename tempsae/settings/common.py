@@ -35,7 +35,7 @@ Data = Annotated[
     Locations,
     About(
         "Text, JSON Lines, CSV or Parquet (plain, .gz or .zst), a folder, a glob, - for standard input, "
-        "hf:NAME or pile. May be repeated."
+        "hf:NAME[:CONFIG[:SPLIT]] or pile. May be repeated."
     ),
 ]
 TextField = Annotated[str | None, About("The field or column that holds the text. By default text.")]

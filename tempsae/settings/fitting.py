@@ -8,7 +8,7 @@ from tempsae.errors import InputError
 from tempsae.settings import common
 from tempsae.settings.base import About, Location, Settings
 
-_TEXT_OPTIONS = ("layer", "data", "text_field", "context", "dtype")
+TEXT_OPTIONS = ("layer", "data", "text_field", "context", "dtype")
 _JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size")
 
 
@@ -58,7 +58,7 @@ class ExtractSettings(Settings):
     def check(self) -> None:
         if self.from_array:
             self.refuse_changed(
-                (*_TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard"), "with --from-array"
+                (*TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard"), "with --from-array"
             )
         elif not (self.model or self.sae):
             raise InputError("Nothing to extract from. Give --model NAME, --sae SAE or --from-array FILE.")
@@ -136,13 +136,17 @@ class TrainSettings(Settings):
 
     def check(self) -> None:
         if self.store:
-            self.refuse_changed((*_TEXT_OPTIONS, "model"), "when training from a store")
-        elif not self.model:
+            self.refuse_changed((*TEXT_OPTIONS, "model"), "when training from a store")
+        elif not (self.model or self.sae):
             raise InputError("Nothing to train on. Give a STORE from `tempsae extract`, or --model NAME.")
         if self.sae:
-            self.refuse_changed((*_JOINT_OPTIONS, "latents", "solver", "refit"), "on a frozen SAE")
+            self.refuse_changed((*_JOINT_OPTIONS, "latents", "solver", "refit", "wandb"), "on a frozen SAE")
+            if self.tokens:
+                self.refit_tokens = self.tokens  # the refit is all that sees any
         elif self.solver == "ica":
-            self.refuse_changed((*_JOINT_OPTIONS, "keep", "refit", "refit_penalty"), "with --solver ica")
+            self.refuse_changed(
+                (*_JOINT_OPTIONS, "keep", "refit", "refit_penalty", "wandb"), "with --solver ica"
+            )
         else:
             self.refuse_changed(("keep",), "without --sae")
             if self.latents is not None and self.topk > self.latents:

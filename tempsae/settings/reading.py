@@ -58,7 +58,7 @@ class EvalSettings(Settings):
     splice_tokens: Annotated[
         int,
         About("The most held-out tokens for cross-entropy recovered. 0 leaves the model unloaded.", least=0),
-    ] = 16_000
+    ] = 8000
     seed: common.Seed = common.SEED
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False
@@ -71,10 +71,10 @@ class InterveneSettings(Settings):
     top: SelectedTop = None
     samples: Annotated[
         int, About("Prompts for each edge, each steered once and controlled once.", least=4)
-    ] = 32
+    ] = 64
     strength: Annotated[
         float,
-        About("The steering length, as a multiple of the source's largest held-out activation.", least=1e-6),
+        About("The steering length, as a multiple of the source's largest activation.", least=1e-6),
     ] = 1.5
     error_rate: Annotated[
         float, About("The chance of passing any edge that has no effect.", least=1e-6, most=0.5)

@@ -1,0 +1,129 @@
+"""The `intervene` command: does pushing an edge's source make the model write text on which the target fires?
+
+With the text fixed, an edit at one token cannot reach the same site at later tokens. So the source's direction
+is added at a prompt's last token, the model samples `lag` more, and the target is read at the last of them.
+Each prompt's control adds a random feature's direction at the same length, and samples with the same draws.
+"""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from tempsae import devices, progress
+from tempsae.activations.language_model import LanguageModel
+from tempsae.analysis import findings
+from tempsae.analysis.aggregate import selected
+from tempsae.errors import InputError
+from tempsae.model.run import Run
+from tempsae.results import Edge, InterveneResult
+from tempsae.settings.reading import InterveneSettings
+
+PROMPT_TOKENS = 12
+_ROWS = 128  # in one forward pass
+
+
+def intervene(settings: InterveneSettings) -> InterveneResult:
+    run = Run(settings.run)
+    site = run.require_site("intervene")
+    selection, chosen = selected(run, settings.top)
+    delayed = [edge for edge in chosen.edges if edge.kind == "delayed"]
+    if delayed:
+        model = LanguageModel(site, devices.choose(settings.device), settings.trust_remote_code)
+        steering = Steering(run, model, settings, max(edge.lag for edge in delayed))
+        for number, edge in enumerate(delayed):
+            judge(edge, steering.differences(edge), settings.error_rate, len(delayed))
+            progress.step("Steering", number + 1, len(delayed))
+    passed = sum(edge.verdict == "pass" for edge in delayed)
+    result = InterveneResult(
+        run.path, chosen.edges, chosen.direction, len(delayed), passed, settings.error_rate, settings.samples
+    )
+    return findings.save(run, "intervene", settings, selection, result)
+
+
+def judge(edge: Edge, differences: np.ndarray, error_rate: float, tests: int) -> None:
+    """A paired t test with Bonferroni's correction. To pass, the interval must lie on the weight's side of 0."""
+    mean, error = differences.mean(), differences.std(ddof=1) / len(differences) ** 0.5
+    student = stats.t(len(differences) - 1)
+    margin = student.isf(error_rate / tests / 2) * error
+    edge.effect, edge.effect_low, edge.effect_high = float(mean), float(mean - margin), float(mean + margin)
+    edge.p_value = float(min(1.0, 2 * tests * student.sf(np.sign(edge.weight) * mean / max(error, 1e-30))))
+    edge.verdict = "pass" if edge.p_value < error_rate else "fail"
+
+
+class Steering:
+    def __init__(self, run: Run, model: LanguageModel, settings: InterveneSettings, longest_lag: int) -> None:
+        self._model, self._settings, self._cutoff = model, settings, run.manifest["outlier_cutoff"]
+        self._dictionary = run.dictionary.to(model.device)
+        self._directions = self._dictionary.directions()
+        self._live = np.flatnonzero(run.relations.count > 0)
+        self._largest = np.zeros(self._dictionary.features, np.float32)
+        for codes in run.training_codes:
+            np.maximum.at(self._largest, codes.z.indices, np.abs(codes.z.data))
+        length = max(2, min(PROMPT_TOKENS, model.site.context - longest_lag))
+        # Each block of prompts is run once as far as its last token, twice over: for steering and for control.
+        self._blocks = [
+            block.repeat(2, 1).to(model.device) for block in _prompts(run, length, settings).split(_ROWS // 2)
+        ]
+        with torch.no_grad():
+            body = model.network.base_model
+            self._caches = [body(block[:, :-1], use_cache=True).past_key_values for block in self._blocks]
+
+    def differences(self, edge: Edge) -> np.ndarray:
+        """For each prompt, the target's activation when the source is steered, less that under its control."""
+        generator = np.random.default_rng([self._settings.seed, edge.source, edge.target, edge.lag])
+        others = np.setdiff1d(self._live, [edge.source, edge.target])
+        if not len(others):
+            raise InputError("Controls need a third feature that fires. Train with more --latents.")
+        length = self._largest[edge.source] * self._dictionary.weights["W_dec"][edge.source].norm()
+        found = []
+        for block, cache in zip(self._blocks, self._caches, strict=True):
+            count = len(block) // 2
+            features = np.concatenate([np.full(count, edge.source), generator.choice(others, count)])
+            push = self._settings.strength * length * self._directions[features]
+            draws = (
+                torch.from_numpy(generator.random((edge.lag, count))).float().repeat(1, 2).to(block.device)
+            )
+            target = self._continue(block[:, -1:], copy.deepcopy(cache), push, draws)[:, edge.target]
+            found.append((target[:count] - target[count:]).cpu().numpy())
+        return np.concatenate(found).astype(float)
+
+    def _continue(self, token: Tensor, cache: Any, push: Tensor, draws: Tensor) -> Tensor:
+        """The codes of the last of len(draws) sampled tokens, or zeros where training would have masked it."""
+        model, seen = self._model, []
+        for draw in draws:
+            with model.editing(lambda _, push=push: push[:, None]):  # type: ignore[misc]
+                logits = model.network(token, past_key_values=cache, use_cache=True).logits[:, -1]
+            cumulative = logits.float().softmax(-1).cumsum(-1)
+            token = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]).clamp(
+                max=logits.shape[1] - 1
+            )
+            push = torch.zeros_like(push)
+
+        def note(x: Tensor) -> Tensor:
+            seen.append(x[:, 0])
+            return torch.zeros_like(x)
+
+        with model.editing(note):
+            model.network.base_model(token, past_key_values=cache, use_cache=True)
+            used = model.usable(token[:, 0], torch.ones_like(token[:, 0]), seen[0].norm(dim=-1), self._cutoff)
+            return self._dictionary.encode(seen[0]) * used[:, None]
+
+
+def _prompts(run: Run, length: int, settings: InterveneSettings) -> Tensor:
+    """Openings of held-out sequences, distinct while there are enough, whose last token is a used one."""
+    openings = [
+        ids[:length]
+        for codes in run.held_out_codes
+        for ids, mask in zip(*codes.by_sequence("tokens", "mask"), strict=True)
+        if len(ids) >= length and mask[length - 1]
+    ]
+    if not openings:
+        raise InputError(
+            f"No held-out sequence has the {length} tokens that a prompt needs. Extract longer text."
+        )
+    order = np.resize(np.random.default_rng(settings.seed).permutation(len(openings)), settings.samples)
+    return torch.from_numpy(np.stack([openings[index] for index in order])).long()

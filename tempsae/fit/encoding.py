@@ -1,0 +1,101 @@
+"""Encoding sequences with a frozen dictionary into a run's code files, and scoring the dictionary on them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch.nn.functional import embedding_bag
+
+from tempsae import progress
+from tempsae.activations.batch import Batch
+from tempsae.activations.store import Store
+from tempsae.artifacts import files
+from tempsae.errors import InputError
+from tempsae.model.codes import CodeFiles, Codes
+from tempsae.model.dictionary import Dictionary
+from tempsae.model.relations import Usage
+from tempsae.model.run import codes_name
+from tempsae.ranks import Ranks
+
+_CHUNK_TOKENS = 65_536
+_CHUNK_ENTRIES = 5_000_000
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The dictionary on held-out documents."""
+
+    tokens: int  # used ones
+    documents: int
+    explained_variance: float  # about the held-out mean
+    explained_variance_unmasked: float
+    l0: float
+    dead_share: float  # of features, that fire at no used token
+
+
+def write_chunk(path: Path, dictionary: Dictionary, batches: Iterable[Batch], scored: bool) -> None:
+    """With `scored`, the file also keeps the sums that `quality` needs."""
+    pieces = []
+    sums = torch.zeros(2, dictionary.width + 3, dtype=torch.float64, device=dictionary.device)
+    for batch in batches:
+        batch = batch.to(dictionary.device)
+        row, feature, value = active = dictionary.active(batch.activations)
+        pieces.append(Codes.of_active(batch, active, dictionary.features))
+        if scored:
+            x = batch.activations - dictionary.weights["b_dec"]
+            starts = torch.searchsorted(row.contiguous(), torch.arange(len(x), device=x.device))
+            decoded = embedding_bag(
+                feature, dictionary.weights["W_dec"], starts, mode="sum", per_sample_weights=value
+            )
+            squares = torch.stack(
+                [(x - decoded).square().sum(1), x.square().sum(1), torch.ones_like(x[:, 0])], 1
+            )
+            terms = torch.cat([squares, x], 1).double()
+            sums += torch.stack([terms[batch.mask].sum(0), terms.sum(0)])
+    files.write_arrays(path, Codes.joined(pieces).arrays() | ({"sums": sums.cpu().numpy()} if scored else {}))
+
+
+def write_codes(
+    folder: Path, part: str, dictionary: Dictionary, store: Store, ids: np.ndarray, l0: float, ranks: Ranks
+) -> CodeFiles:
+    """The ranks share out the chunks, and skip those already written."""
+    chunks = store.grouped(ids, int(min(_CHUNK_TOKENS, _CHUNK_ENTRIES / max(l0, 1))))
+    paths = [folder / codes_name(part, number) for number in range(len(chunks))]
+    batch_tokens = 1024 if dictionary.device.type == "cpu" else 8192
+    total, done = int(store.index.length[ids].sum()), 0
+    for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
+        if number % ranks.size == ranks.rank and not path.exists():
+            write_chunk(
+                path, dictionary, map(store.read, store.grouped(chunk, batch_tokens)), part == "held-out"
+            )
+        done += int(store.index.length[chunk].sum())
+        progress.step(f"Encoding {part} tokens", done, total)
+    ranks.wait()
+    return CodeFiles(paths, dictionary.features)
+
+
+def quality(held_out: CodeFiles) -> Quality:
+    usage = Usage.of(held_out, held_out.n)
+    if usage.tokens < 2:
+        raise InputError(
+            "The held-out documents have fewer than two used tokens. Extract more, or longer, text."
+        )
+    masked, unmasked = (_explained(sums) for sums in _sums(held_out.paths))
+    l0, dead_share = usage.count.sum() / usage.tokens, (usage.count == 0).mean()
+    return Quality(usage.tokens, len(held_out.documents()), masked, unmasked, float(l0), float(dead_share))
+
+
+def _sums(paths: Sequence[Path]) -> np.ndarray:
+    found = []
+    for path in paths:
+        with safe_open(path, "np") as file:
+            found.append(file.get_tensor("sums"))
+    return np.sum(found, axis=0)
+
+
+def _explained(sums: np.ndarray) -> float:
+    error, squares, tokens = sums[:3]
+    return float(1 - error / max(squares - (sums[3:] ** 2).sum() / tokens, 1e-30))

@@ -1,0 +1,115 @@
+"""Stage 1: Adam on the joint objective. Every rank holds the same parameters, and sums its gradients with the rest."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempsae.activations.batch import Batch
+from tempsae.fit import upkeep
+from tempsae.fit.feed import Feed
+from tempsae.fit.plan import Plan
+from tempsae.model.objective import Objective, Terms
+from tempsae.ranks import Ranks
+
+_SAMPLE_TOKENS = 16_384
+_UPKEEP_TOKENS = 262_144  # between refreshes of the active set, or 64 steps if that is longer
+_DEAD_AFTER = 500  # times the average feature's wait between firings
+_RELATIONS_LR = 0.02  # a weight of B or M is near 1 at any width
+
+
+class Trainer:
+    def __init__(self, plan: Plan, width: int, feed: Feed, device: torch.device, ranks: Ranks) -> None:
+        self.plan, self.step = plan, 0
+        self._feed, self._ranks = feed, ranks
+        self.model = model = Objective(width, plan.latents, plan.topk, plan.tau, plan.alpha > 0).to(device)
+        self._idle = torch.zeros(
+            plan.latents, dtype=torch.int64, device=device
+        )  # steps since each feature fired
+        relations_lr = _RELATIONS_LR / (1 if plan.topk else ((plan.tau + 1) * plan.latents) ** 0.5)
+        groups = [{"params": [model.W_enc, model.b_enc, model.W_dec, model.b_dec], "peak": plan.lr}]
+        if model.relates:
+            groups.append({"params": [model.relations], "peak": relations_lr})
+        self._adam = torch.optim.AdamW(
+            groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=plan.weight_decay, fused=True
+        )
+        self._trained = [parameter for group in self._adam.param_groups for parameter in group["params"]]
+        for parameter in self._trained:
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that, with `step`, decide all that follows."""
+        state = {**self.model.state_dict(), "idle": self._idle}
+        for name, parameter in self.model.named_parameters():
+            state |= {f"{name}.{key}": tensor for key, tensor in self._adam.state.get(parameter, {}).items()}
+        return state
+
+    def restore(self, step: int, arrays: dict[str, np.ndarray]) -> None:
+        self.step = step
+        for name, tensor in self.state().items():
+            tensor.copy_(torch.from_numpy(arrays[name]))
+
+    @property
+    def dead(self) -> Tensor:
+        wait = self.plan.latents / (self.plan.topk or self.plan.latents)
+        return self._idle * self.plan.batch_size >= _DEAD_AFTER * wait
+
+    def run(self) -> Iterator[Terms]:
+        """Take the remaining steps, yielding this rank's share of the loss terms after each."""
+        for batch in self._feed.batches(self.step):
+            self._upkeep()
+            yield self.take_step(batch)
+
+    def take_step(self, batch: Batch) -> Terms:
+        """One update. It never waits for the device."""
+        plan, model = self.plan, self.model
+        used = self._ranks.sum(batch.mask.sum()).clamp(min=1)
+        terms = model(batch, used, 1 / self._ranks.size)
+        self._adam.zero_grad()
+        terms.total(plan.alpha, plan.beta, plan.gamma).backward(inputs=self._trained)
+        with torch.no_grad():
+            for parameter in self._trained:
+                self._ranks.sum(parameter.grad)
+            self._idle.add_(1).mul_(model.b_enc.grad == 0)
+            # Only the turning of a unit row counts; Adam would waste its scale on the part that lengthens it.
+            along = torch.linalg.vecdot(model.W_dec.grad, model.W_dec)
+            model.W_dec.grad.addcmul_(along[:, None], model.W_dec, value=-1)
+        for group in self._adam.param_groups:
+            group["lr"] = group["peak"] * plan.rate(self.step)
+        self._adam.step()
+        model.constrain()
+        self.step += 1
+        return Terms(*(term.detach() for term in terms))
+
+    @torch.no_grad()
+    def _upkeep(self) -> None:
+        """Each rank does the same work on the same sample, and then all take the leader's result."""
+        plan, model, step = self.plan, self.model, self.step
+        interval = min(max(64, _UPKEEP_TOKENS // plan.batch_size), max(8, plan.steps // 8))
+        if step % interval:
+            return
+        generator = torch.Generator().manual_seed(
+            int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0])
+        )
+        sample_tokens = min(_SAMPLE_TOKENS, max(4096, plan.tokens // 64))
+        if step == 0:
+            upkeep.initialise(model, self._feed.sample(step, _SAMPLE_TOKENS), generator)
+        elif model.relates and step < 0.9 * plan.steps:  # a later pair would have no time to learn its weight
+            model.order[:], targets = upkeep.choose_active_set(model, self._feed.sample(step, sample_tokens))
+            if plan.topk:
+                upkeep.move_slots(model.targets, targets, [model.relations, *self._moments(model.relations)])
+                model.targets[:] = targets
+        if plan.topk and step < 0.8 * plan.steps and len(dead := self.dead.nonzero()[:, 0]):
+            dead = upkeep.revive(model, dead, self._feed.sample(step, sample_tokens // 2), generator)
+            self._idle[dead] = 0
+            model.relations[:, dead] = 0
+            for parameter in (model.W_enc, model.b_enc, model.W_dec):
+                first, second = self._moments(parameter)
+                first[dead], second[dead] = 0, second.mean()
+        model.constrain()
+        self._ranks.agree(*self.state().values())
+
+    def _moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
+        return self._adam.state[parameter]["exp_avg"], self._adam.state[parameter]["exp_avg_sq"]

@@ -1,0 +1,63 @@
+"""Many small lassos at once, by coordinate descent on their Gram matrices.
+
+Each minimises u^T G u / 2 + sum_a penalty[a] |u[a]| with u[0] fixed at -1: column 0 is the target, and the
+rest of u are its weights. An infinite penalty holds a weight at 0.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from tempsae.model.threads import kernel, spread
+
+SWEEPS = 2000
+TOLERANCE = 1e-3  # on a sweep's largest change of gradient, as a share of the penalty
+
+
+def descend(gram: Tensor, penalty: Tensor, u: Tensor) -> None:
+    """Improve u [problems, W] in place."""
+    if u.is_cpu:
+        spread(_descend, len(u), gram, penalty, u, pieces=8)
+    else:
+        descend_plain(gram, penalty, u)
+
+
+def descend_plain(gram: Tensor, penalty: Tensor, u: Tensor) -> None:
+    curvature = gram.diagonal(dim1=1, dim2=2).clamp(min=1e-30)
+    for _ in range(SWEEPS):
+        before, pull = u.clone(), correlations(gram, u)
+        for a in range(1, u.shape[1]):
+            free = pull[:, a] + curvature[:, a] * u[:, a]
+            new = free.sign() * (free.abs() - penalty[:, a]).clamp(min=0) / curvature[:, a]
+            pull -= gram[:, a] * (new - u[:, a])[:, None]
+            u[:, a] = new
+        if ((u - before).abs() * curvature / penalty).max() < TOLERANCE:
+            return
+
+
+def correlations(gram: Tensor, u: Tensor) -> Tensor:
+    """Each column's product with the residual. At the optimum, none exceeds its penalty in size."""
+    return -(gram @ u[:, :, None])[:, :, 0]
+
+
+@kernel
+def _descend(start: int, stop: int, gram: np.ndarray, penalty: np.ndarray, u: np.ndarray) -> None:
+    width = u.shape[1]
+    for p in range(start, stop):
+        pull = np.zeros(width)
+        for a in range(width):
+            for b in range(width):
+                pull[b] -= np.float64(gram[p, a, b]) * u[p, a]
+        for _ in range(SWEEPS):
+            moved = 0.0
+            for a in range(1, width):
+                curvature = max(np.float64(gram[p, a, a]), 1e-30)
+                free = pull[a] + curvature * u[p, a]
+                new = np.float32(np.sign(free) * max(abs(free) - penalty[p, a], 0.0) / curvature)
+                change = np.float64(new) - u[p, a]
+                if change != 0:
+                    for b in range(width):
+                        pull[b] -= gram[p, a, b] * change
+                    u[p, a] = new
+                    moved = max(moved, abs(change) * curvature / penalty[p, a])
+            if moved < TOLERANCE:
+                break

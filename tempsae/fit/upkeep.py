@@ -1,0 +1,79 @@
+"""What stage 1 does between gradient steps: start the features, revive dead ones, and choose the active set."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tempsae.activations.batch import Batch
+from tempsae.errors import InputError
+from tempsae.fit.lag_sums import add_lag_sums
+from tempsae.model import rows
+from tempsae.model.codes import Codes
+from tempsae.model.objective import Objective
+from tempsae.model.relations import Usage
+
+_COUNT_BYTES = 1 << 25
+
+
+@torch.no_grad()
+def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Generator) -> None:
+    """Set the normalisation, and point each feature somewhere, with its encoder row tied to its decoder row."""
+    x = torch.cat([batch.activations[batch.mask] for batch in sample])
+    if len(x) < 2 or not (x != x[0]).any():
+        raise InputError(
+            "The training documents have no used tokens that differ. Extract more, or longer, text."
+        )
+    model.mean.copy_(x.mean(0))
+    model.scale.copy_((x - model.mean).norm(dim=1).square().mean().sqrt())
+    n, width = model.W_dec.shape
+    model.W_dec.copy_(torch.randn(n, width, generator=generator))
+    model.constrain()
+    model.W_enc.copy_(model.W_dec * (0.5 if model.k else min(1.0, width / n)))
+
+
+@torch.no_grad()
+def revive(model: Objective, dead: Tensor, sample: Iterable[Batch], generator: torch.Generator) -> Tensor:
+    """Point dead features at what the dictionary most fails to explain. Returns those that it moved."""
+    dictionary = model.dictionary()
+    pieces = (batch.activations[batch.mask] for batch in sample)
+    error = torch.cat([x - dictionary.decode(dictionary.encode(x)) for x in pieces])
+    size = error.norm(dim=1).double().cpu()
+    dead = dead[: int((size > 0).sum())]
+    if len(dead):
+        chosen = torch.multinomial(
+            (size / size.max()) ** 4 + 1e-300 * (size > 0), len(dead), generator=generator
+        )
+        model.W_dec[dead] = torch.nn.functional.normalize(error[chosen.to(error.device)], dim=1)
+        model.W_enc[dead] = model.W_dec[dead] * model.W_enc.norm(dim=1).median()
+        model.b_enc[dead] = model.b_enc.median()
+    return dead
+
+
+@torch.no_grad()
+def choose_active_set(model: Objective, sample: Iterable[Batch]) -> tuple[Tensor, Tensor]:
+    """M's order, and for each source and lag the features that most often follow it there."""
+    dictionary, device = model.dictionary(), model.W_dec.device
+    lags, n, slots = model.targets.shape
+    codes = Codes.joined([Codes.of(batch, dictionary) for batch in sample])
+    order = torch.from_numpy(Usage.of([codes], n).order()).to(device)
+    targets = torch.empty_like(model.targets)
+    if slots:
+        fired = replace(codes, z=codes.z.sign())
+        step = max(1, _COUNT_BYTES // (4 * lags * n))
+        for first in range(0, n, step):
+            counts = torch.zeros(min(step, n - first), lags, n, device=device)
+            add_lag_sums(counts, fired, first)
+            counts[:, 0].masked_fill_(order <= order[first : first + step, None], -1)
+            best = rows.top_indices(counts.flatten(0, 1), slots)
+            targets[:, first : first + step] = best.view(-1, lags, slots).transpose(0, 1)
+    return order, targets
+
+
+@torch.no_grad()
+def move_slots(old: Tensor, new: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Rearrange per-slot tensors from the `old` targets to the `new`. A pair that is new starts at zero."""
+    same = new[..., :, None] == old[..., None, :]
+    for tensor in tensors:
+        tensor.copy_((tensor[..., None, :] * same).sum(-1))
