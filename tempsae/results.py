@@ -99,6 +99,7 @@ class AggregateResult:
 
 @dataclass
 class ProbeResult(AggregateResult):
+    further: list[Edge]  # the top edges at longer lags, which the selection left out
     features: list[Feature]
     prompts: int
     threshold: float

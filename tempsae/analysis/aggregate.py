@@ -15,6 +15,8 @@ from tempsae.model.run import Run
 from tempsae.results import AggregateResult, Edge
 from tempsae.settings.reading import AggregateSettings
 
+FURTHER_LAGS = (2, 3, 5, 10)
+
 _ASSUMED = "The direction of an instantaneous edge is assumed, not identified: it runs "
 _FROM_RARER = _ASSUMED + "from the rarer feature to the more frequent one."
 _FROM_PEAKED = _ASSUMED + "from the feature with the heavier tails to the one with the lighter."
@@ -38,10 +40,6 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
         )
     elif not edges:
         progress.warn(f"No edge joins two features that fired {settings.min_count} times. Lower --min-count.")
-    if not run.dictionary.dense:
-        counts = tally(run.held_out_codes, edges)
-        for edge, support, lift in zip(edges, counts.support[0], counts.lift(), strict=True):
-            edge.support, edge.lift = int(support), None if np.isnan(lift) else float(lift)
 
     pooled = ranking.pooled(relations, settings.min_lag)
     arrays = pooled._asdict()
@@ -60,7 +58,7 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
 
 def _described(run: Run, kind: Literal["delayed", "instantaneous"], edges: Edges) -> list[Edge]:
     directions = run.dictionary.directions().numpy()
-    return [
+    described = [
         Edge(
             kind,
             source,
@@ -74,6 +72,26 @@ def _described(run: Run, kind: Literal["delayed", "instantaneous"], edges: Edges
             *(column.tolist() for column in (*edges, run.relations.strength(edges))), strict=True
         )
     ]
+    if not run.dictionary.dense:
+        counts = tally(run.held_out_codes, described)
+        for edge, support, lift in zip(described, counts.support[0], counts.lift(), strict=True):
+            edge.support, edge.lift = int(support), None if np.isnan(lift) else float(lift)
+    return described
+
+
+def further(run: Run, selection: dict[str, Any], shown: list[Edge]) -> list[Edge]:
+    """The top delayed edges at longer lags, less those `shown`. Lag 1 crowds them out of a plain ranking."""
+    settings = AggregateSettings(run.path, **selection)
+    found = {(edge.source, edge.target, edge.lag): edge for edge in shown}
+    known = len(found)
+    for lag in FURTHER_LAGS:
+        if settings.min_lag < lag <= run.relations.tau:
+            longer = ranking.top_edges(
+                run.relations, replace(settings, min_lag=lag, top=min(settings.top, 50))
+            )[0]
+            for edge in _described(run, "delayed", longer):
+                found.setdefault((edge.source, edge.target, edge.lag), edge)
+    return sorted(list(found.values())[known:], key=lambda edge: -abs(edge.strength))
 
 
 def selected(run: Run, top: int | None = None) -> tuple[dict[str, Any], AggregateResult]:

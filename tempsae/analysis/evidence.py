@@ -13,6 +13,7 @@ from tempsae.model.run import Run
 from tempsae.results import Edge, Recurrence
 
 ERROR_RATE = 0.05
+FEWEST_DOCUMENTS = 5  # resampling fewer gives an interval that only looks narrow
 SAME_FEATURE = 0.7  # the least cosine between decoder rows that match
 SAME_EDGE = 0.5  # the least share of an edge's strength that counts as its recurring
 
@@ -23,7 +24,7 @@ def add_lift_intervals(edges: Sequence[Edge], held_out: CodeFiles, seed: int) ->
         edges, *counts.interval(seed), (counts.support > 0).sum(0), strict=True
     ):
         edge.documents = int(documents)
-        if edge.lift is not None:
+        if edge.lift is not None and len(counts.tokens) >= FEWEST_DOCUMENTS:
             edge.lift_low, edge.lift_high = float(low), float(high)
 
 

@@ -69,6 +69,7 @@ def current(run: Run, command: str) -> Any:
     body = dict(record["result"], path=run.path)
     body["edges"] = [_edge(edge) for edge in body["edges"]]
     if command == "probe":
+        body["further"] = [_edge(edge) for edge in body["further"]]
         body["features"] = [_feature(feature) for feature in body["features"]]
     if command == "eval":
         body["against"] = [Recurrence(**other) for other in body["against"]]

@@ -14,7 +14,7 @@ from tempsae.activations.site import Site
 from tempsae.activations.store import Store
 from tempsae.activations.vocabulary import Vocabulary
 from tempsae.analysis import findings
-from tempsae.analysis.aggregate import selected
+from tempsae.analysis.aggregate import further, selected
 from tempsae.analysis.examples import Collector
 from tempsae.errors import InputError
 from tempsae.model.codes import Codes
@@ -42,8 +42,9 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     else:
         text, chunks = "held-out text", _first_sequences(run.held_out_codes, settings.prompts)
     selection, chosen = selected(run, settings.top)
+    vocabulary = Vocabulary(run.path, site, settings.trust_remote_code)
     collector = Collector(
-        chosen.edges, Vocabulary(run.path, site, settings.trust_remote_code), settings.threshold
+        chosen.edges + further(run, selection, chosen.edges), vocabulary, settings.threshold
     )
     prompts, tokens, started = 0, 0, time.perf_counter()
     for codes in chunks:
@@ -51,11 +52,21 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         prompts, tokens = prompts + len(codes.offsets) - 1, tokens + len(codes)
         progress.step("Probing", prompts, settings.prompts if settings.data else None)
     features = collector.features()
-    edges = collector.edges(features)
+    edges, count = collector.edges(features), len(chosen.edges)
     rate = tokens / (time.perf_counter() - started)
     progress.step("Probing", prompts, prompts)
     progress.note(f"Read {prompts:,} prompts of {text}, of the {settings.prompts:,} allowed.")
-    result = ProbeResult(run.path, edges, chosen.direction, features, prompts, settings.threshold, text, rate)
+    result = ProbeResult(
+        run.path,
+        edges[:count],
+        chosen.direction,
+        edges[count:],
+        features,
+        prompts,
+        settings.threshold,
+        text,
+        rate,
+    )
     return findings.save(run, "probe", settings, selection, result)
 
 

@@ -1,0 +1,56 @@
+"""Tiny models, text and runs, all made on the spot so that the suite needs no network."""
+
+import json
+import os
+import shutil
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # one thread for each worker, here and in its subprocesses
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np
+import pytest
+
+import tempsae
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random three-block GPT-NeoX."""
+    return tiny.save_model(tmp_path_factory.mktemp("model"), "gpt_neox")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.documents(200)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def text_store(tmp_path_factory, tiny_model, text_file):
+    out = tmp_path_factory.mktemp("store")
+    return tempsae.extract(model=tiny_model, layer=1, data=text_file, context=32, out=out).path
+
+
+@pytest.fixture(scope="session")
+def trained_text_run(tmp_path_factory, text_store):
+    """Shared, so read only."""
+    return tempsae.train(text_store, out=tmp_path_factory.mktemp("run"), **tiny.TRAINING).path
+
+
+@pytest.fixture
+def text_run(trained_text_run, tmp_path):
+    """A copy of a run on the tiny model, with no derived results yet."""
+    return shutil.copytree(trained_text_run, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def array_store(tmp_path_factory):
+    """300 sequences of a small sparse world."""
+    from tempsae.synthetic.sparse import SparseWorld
+
+    generator = np.random.default_rng(0)
+    world = SparseWorld.draw(16, generator)
+    return tiny.store_of(world.codes(300, generator) @ world.directions, tmp_path_factory.mktemp("array"))

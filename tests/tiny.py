@@ -1,0 +1,95 @@
+"""Builders of tiny things to test on."""
+
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+
+import tempsae
+
+END = "<|endoftext|>"
+TRAINING = {"latents": 96, "topk": 4, "tau": 4, "tokens": "60k", "batch_size": 256}
+PHRASES = [
+    "United States",
+    "New York",
+    "ad hoc",
+    "red and blue",
+    "to be sure",
+    "cat",
+    "dog",
+    "runs",
+    "over",
+    "hill",
+    "river",
+    "</script>",
+    "a<b",
+    "&amp;",
+    "\n",
+    "\x1b[31m",
+    "日本語 🙂 naïve",
+    "=SUM(A1)",
+]
+COMMAND = [sys.executable, "-m", "tempsae_cli"]
+
+
+def documents(count, seed=0):
+    generator = np.random.default_rng(seed)
+    return [" ".join(generator.choice(PHRASES, generator.integers(8, 50))) for _ in range(count)]
+
+
+@cache
+def tokenizer():
+    """Byte-level BPE that knows the ASCII phrases, so other characters fall into several tokens."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = ByteLevelBPETokenizer()
+    text = " " + " ".join(phrase for phrase in PHRASES if phrase.isascii())
+    bpe.train_from_iterator([text] * 3, vocab_size=400, special_tokens=[END], show_progress=False)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, bos_token=END, eos_token=END)
+
+
+def network(family, seed=0, **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {
+        "hidden_size": 32,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 256,
+    }
+    if family in ("llama", "gemma2"):
+        shape |= {"num_key_value_heads": 2, "head_dim": 16}
+    if family not in ("gpt2", "gptj"):
+        shape["intermediate_size"] = 64
+    if family == "gptj":
+        shape["rotary_dim"] = 8
+    special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = AutoConfig.for_model(family, **{"vocab_size": len(tokenizer()), **shape, **special, **changes})
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(folder, family):
+    return save_network(folder, network(family))
+
+
+def save_network(folder, model):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def store_of(array, folder):
+    np.save(folder / "array.npy", array)
+    return tempsae.extract(from_array=folder / "array.npy", out=folder / "store").path
+
+
+def command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def flags(settings):
+    return [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", str(value))]
