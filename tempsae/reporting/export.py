@@ -1,0 +1,62 @@
+"""The `export` command: a dictionary for SAELens, or the selected edges for other tools."""
+
+from pathlib import Path
+
+from tempsae import progress
+from tempsae.analysis import findings
+from tempsae.analysis.aggregate import selected
+from tempsae.artifacts import files, folders
+from tempsae.errors import InputError
+from tempsae.model import pretrained
+from tempsae.model.run import RELATIONS, Run
+from tempsae.reporting.edge_files import FORMATS
+from tempsae.reporting.naming import Names
+from tempsae.results import Written
+from tempsae.settings.reading import ExportSettings
+
+
+def export(settings: ExportSettings) -> Written:
+    run, out = Run(settings.run), Path(settings.out)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, and `export` writes into a folder. Choose another --out.")
+    return Written((_saelens if settings.format == "saelens" else _edges)(run, out, settings))
+
+
+def _edges(run: Run, out: Path, settings: ExportSettings) -> Path:
+    path, form = out / f"edges.{settings.format}", FORMATS[settings.format]
+    if path.is_file() and not settings.overwrite and form.signature not in path.read_bytes():
+        raise InputError(
+            f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite."
+        )
+    names = Names(run, settings.labels)
+    edges = names.on(findings.with_evidence(run, selected(run)[1].edges))
+    files.write_bytes(path, form.content(edges, names))
+    for command in ("probe", "eval", "intervene") if run.site else ("eval",):
+        if (state := findings.state(run, command)) != "current" and run.training_codes.paths:
+            progress.note(f"The result of `tempsae {command} {run.path}` is {state}, so it is left out.")
+    return path
+
+
+def _saelens(run: Run, out: Path, settings: ExportSettings) -> Path:
+    if run.dictionary.dense:
+        raise InputError(
+            f"{run.path} has a linear dictionary with dense, signed codes, which no SAELens architecture "
+            "computes. Export its edges with --format csv or graphml, or read it with `tempsae.load`."
+        )
+    if settings.labels:
+        raise InputError("SAELens keeps no labels. Leave out --labels, or give --format csv or graphml.")
+    identity = {"run": run.identity}
+    with folders.locked(out):
+        earlier = folders.existing(out, folders.EXPORT, identity, settings.overwrite)
+        if earlier and earlier.get("finished"):
+            for name, seal in earlier["files"].items():
+                files.check_content(files.inside(out, name), seal)
+            progress.note(f"{out} is already finished.")
+            return out
+        folders.write_manifest(out, folders.EXPORT, {"finished": False, "settings": identity})
+        folders.sweep_partials(out)
+        pretrained.save(out, run.dictionary, run.site)
+        seals = {name: files.seal_of(out / name) for name in ("cfg.json", "sae_weights.safetensors")}
+        seals[RELATIONS] = files.write_arrays(out / RELATIONS, run.relations.arrays())
+        folders.write_manifest(out, folders.EXPORT, {"finished": True, "settings": identity, "files": seals})
+    return out

@@ -1,0 +1,120 @@
+"""A user's own names for features, read from JSON, YAML or CSV."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tempsae import progress
+from tempsae.errors import InputError
+from tempsae.settings.base import Location
+from tempsae.text import streams
+
+# Where it was written, the id, and the label.
+_Entry = tuple[str, str, Any]
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+_ID = re.compile(r"(\d{1,18})(\.0+)?")  # a data frame saves 12 as 12.0 once its column has a gap
+
+
+def read_labels(location: Location | None, features: int) -> dict[int, str]:
+    """Feature id -> label. An empty label is left out, so that the automatic one stands."""
+    if location is None:
+        return {}
+    path = Path(location)
+    readers = {".json": _json, ".yaml": _yaml, ".yml": _yaml, ".csv": _table, ".tsv": _table}
+    if path.suffix.lower() not in readers:
+        raise InputError(f"{path} is not a labels file: its name must end in {', '.join(readers)}.")
+    try:
+        text = "".join(streams.pieces(iter([path.read_bytes()]), str(path)))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check --labels.") from error
+
+    labels: dict[int, str] = {}
+    for where, key, label in readers[path.suffix.lower()](text, str(path)):
+        if not (match := _ID.fullmatch(key.strip())) or (feature := int(match[1])) >= features:
+            raise InputError(
+                f"{where}: {key[:40]!r} is not a feature of this run, whose ids go from 0 to {features - 1}. "
+                "Correct it, or check that the labels were made for this run."
+            )
+        if feature in labels:
+            raise InputError(f"{where}: feature {feature} is labelled twice. Keep one label.")
+        if not isinstance(label, str | None):
+            raise InputError(f"{where}: the label of feature {feature} is not text. Put it in quotes.")
+        labels[feature] = (label or "").strip().encode(errors="backslashreplace").decode()
+    labels = {feature: label for feature, label in labels.items() if label}
+    if not labels:
+        progress.warn(f"{path} holds no labels, so the automatic ones are used.")
+    return labels
+
+
+def _json(text: str, name: str) -> Iterator[_Entry]:
+    try:  # objects as tuples of pairs, since a dict would hide a repeated id
+        pairs = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f'{name} is not valid JSON ({error}). Write it as {{"12": "a label"}}.') from error
+    if not isinstance(pairs, tuple):
+        raise InputError(f'{name} does not map ids to labels. Write it as {{"12": "a label"}}.')
+    return ((name, key, label) for key, label in pairs)
+
+
+def _yaml(text: str, name: str) -> Iterator[_Entry]:
+    """From the parsed nodes, so that the labels `no` and `1.10` stay as they were typed."""
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise InputError(f"{name} is not valid YAML ({cause}). Put each label in quotes.") from error
+    if root is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{name} does not map ids to labels. Write each line as `12: a label`.")
+    for key, label in root.value:
+        empty = label.tag.endswith(":null")
+        shown = key.value if isinstance(key, yaml.ScalarNode) else "[...]"
+        yield f"{name}, line {key.start_mark.line + 1}", shown, None if empty else label.value
+
+
+def _table(text: str, name: str) -> Iterator[_Entry]:
+    lines = io.StringIO(text).readlines()
+    try:
+        first, delimiter, header = _header(lines, name)
+        reader = csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+        rows = [(first + 1 + reader.line_num, row) for row in reader]
+    except csv.Error as error:
+        raise InputError(
+            f'{name} is not valid CSV ({error}). Put a label in quotes, and write each quote inside it as "".'
+        ) from error
+    for line, row in rows:
+        if not any(map(str.strip, row)) or _names(row) == header:
+            continue
+        if any(map(str.strip, row[len(header) :])):
+            raise InputError(
+                f"{name}, line {line}: the row has more cells than the header's {len(header)}. "
+                f"Put quotes around a label that holds {delimiter!r}."
+            )
+        cells = dict(zip(header, row, strict=False))
+        yield f"{name}, line {line}", cells.get("id", ""), cells.get("label")
+
+
+def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
+    """The line that names both columns, which also shows the delimiter."""
+    for index, line in enumerate(lines[:_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            if names.count("id") == names.count("label") == 1:
+                return index, delimiter, names
+    raise InputError(f"{name} has no header with one `id` and one `label` column. Begin it with `id,label`.")
+
+
+def _names(row: list[str]) -> list[str]:
+    names = [cell.lstrip("\ufeff").strip().lower() for cell in row]
+    while names and not names[-1]:
+        names.pop()
+    return names
