@@ -28,7 +28,7 @@ class SynthSettings(Settings):
     graph: Annotated[Literal["chain", "random"], About("M: the paper's chain, or a random DAG.")] = "chain"
     delayed: Annotated[
         Literal["normal", "triangle"],
-        About("B: a tenth of a normal matrix, or a tenth of the lower triangle of a rotation."),
+        About("B: a tenth of a normal matrix, or a rotation's diagonal and a tenth of what is above it."),
     ] = "normal"
     lags: Annotated[int, About("The system's longest lag.", least=1)] = 1
     length: Annotated[

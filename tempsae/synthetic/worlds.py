@@ -72,10 +72,11 @@ def plant(settings: SynthSettings) -> World:
     else:
         m = 0.5 * np.eye(d, k=-1) if settings.graph == "chain" else _random_dag(d, random)
         if settings.delayed == "triangle":
-            full = np.stack([np.tril(_rotation(d, random)) for _ in range(lags)]) / math.sqrt(lags)
+            full = np.stack([np.triu(_rotation(d, random)) for _ in range(lags)]) / lags
         else:
             full = random.normal(0, 0.5 / lags / math.sqrt(max(1, _DENSITY * d)), (lags, d, d))
-        b = np.where(random.random(full.shape) < _DENSITY, full, 0)
+        kept = random.random(full.shape) < _DENSITY
+        b = np.where(kept | np.eye(d, dtype=bool) if settings.delayed == "triangle" else kept, full, 0)
     mixing, offset = _rotation(d, random), np.zeros(d)
     if settings.mixing == "skewed":
         mixing = mixing * np.geomspace(1, _SKEW, d) @ _rotation(d, random)

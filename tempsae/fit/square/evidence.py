@@ -15,8 +15,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+MOST_TARGETS = 24
 _DENSITY = 0.1  # the prior chance that an entry of B is not zero
 _EDGE_SPREAD = 0.6  # the prior standard deviation of an edge, between features of equal noise
+_DEGREES = 0.4 ** np.arange(MOST_TARGETS + 1)  # the prior odds of each number of edges out of a feature
+ENOUGH = 16  # features or edges, to learn a prior from
+PRIOR_FEATURES = 4  # how many features the prior on numbers of edges is worth, against those seen
+_UNUSUAL = 0.1  # the prior chance that an edge's weight is unlike the others'
+_BLUR = 0.05  # how alike two weights must be
 _ANNEALING = 8
 _POLISHING = 6
 
@@ -40,6 +46,21 @@ class Evidence:
         sizes = np.abs(self.columns)
         clear = sizes[sizes > 4 * self.noise[:, :, None]]
         self.slab = float(np.sqrt(np.mean(clear**2))) if len(clear) else float(4 * self.noise.mean())
+        # A column that is only noise cannot cancel anything, so edges into its feature leave no trace.
+        self.silent = ~(sizes > 4 * self.noise[:, :, None]).any((1, 2))
+        self.patterns = _pattern(self.columns / self.noise[:, :, None]).reshape(self.n, -1)
+        self.patterns /= np.linalg.norm(self.patterns, axis=1, keepdims=True)
+        self.degrees = _DEGREES
+        self.usual_weights = np.zeros(0)
+        self.toll = 0.0  # an extra price for each edge
+
+    def learn(self, columns: list[Column]) -> None:
+        """Expect as many edges, and of such weights, as these columns have. That settles many near-ties."""
+        counts = np.bincount([len(column.targets) for column in columns], minlength=MOST_TARGETS + 1)
+        self.degrees = counts + PRIOR_FEATURES * _DEGREES / _DEGREES.sum()
+        weights = np.abs(np.concatenate([column.weights for column in columns]))
+        if len(weights) >= ENOUGH:
+            self.usual_weights = np.quantile(weights, (np.arange(32) + 0.5) / 32)
 
     def entries(self, source: int, column: Column) -> tuple[np.ndarray, np.ndarray]:
         """The source's column of B, [tau, n], and its standard errors, [tau, 1]."""
@@ -66,18 +87,26 @@ class Evidence:
         b, spread = _apply(block, error, weights)
         costs = self._mixture(b, spread)[1].sum((1, 2))
         if size:
-            costs += size * math.log(self.n - 1) + 0.5 * np.linalg.slogdet(curvature * _EDGE_SPREAD**2)[1]
-            costs += 0.5 * (weights**2).sum(1) / _EDGE_SPREAD**2
+            costs += self._price(weights, curvature)
         best = costs.reshape(-1, count).argmin(0) * count + np.arange(count)
         return [Column(choice, weights[i], float(costs[i])) for choice, i in zip(choices, best, strict=True)]
 
     def promise(self, source: int, column: Column) -> np.ndarray:
         """For each feature, a quick measure of how much an edge to it might thin the source's column."""
         b, spread = self.entries(source, column)
-        typical = np.maximum(spread, np.abs(b).mean(1, keepdims=True))
-        flat = self.columns.reshape(self.n, -1)
-        pull = flat @ (b / (b**2 + typical**2)).ravel()
-        return np.abs(pull) / np.sqrt(np.einsum("ir,ir->i", flat, flat))
+        return np.abs(self.patterns @ _pattern(b / spread).ravel())
+
+    def _price(self, weights: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+        """The cost of naming each choice's targets, and of stating its weights as precisely as they are known."""
+        size = weights.shape[1]
+        density = np.exp(-0.5 * (weights / _EDGE_SPREAD) ** 2) / _EDGE_SPREAD + 1e-100
+        if len(self.usual_weights):
+            blur = np.sqrt(_BLUR**2 + np.einsum("cii->ci", np.linalg.inv(curvature)))[:, :, None]
+            gaps = (np.abs(weights)[:, :, None] - self.usual_weights) / blur
+            usual = (np.exp(-0.5 * gaps**2) / blur).mean(2) / 2  # half for each sign
+            density = _UNUSUAL * density + (1 - _UNUSUAL) * usual
+        naming = math.log(math.comb(self.n - 1, size) * self.degrees[0] / self.degrees[size])
+        return naming + size * self.toll + 0.5 * np.linalg.slogdet(curvature)[1] - np.log(density).sum(1)
 
     def _gather(self, source: int, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """K's columns [choice, 1 + size, tau, n] and their errors [choice, tau, 1 + size, 1 + size]."""
@@ -90,6 +119,11 @@ class Evidence:
         width = np.maximum(self.slab, 3 * spread)
         both = spike + _DENSITY * spread * width / math.pi / (width**2 + b**2)
         return spike / both, -np.log(both)
+
+
+def _pattern(t: np.ndarray) -> np.ndarray:
+    """From standard errors to about 0 for an entry that may be zero, and about its sign for a clear one."""
+    return t * np.abs(t) / (t**2 + 9)
 
 
 def _apply(block: np.ndarray, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

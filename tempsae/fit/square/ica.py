@@ -25,6 +25,7 @@ from tempsae.fit.square.products import chunk_rows, product
 
 _STEP = 1.2
 _ROUNDS = 3
+_SMALL = 128
 _NEWTON_PASSES = 40
 # The standard deviation of g'(y) - y g(y), once y's variance is known, for a Gaussian y.
 _GAUSSIAN_SPREAD = 0.31
@@ -65,8 +66,7 @@ def separate(residuals: Tensor, generator: torch.Generator) -> Separation:
     kappa, remaining, variance = torch.zeros_like(rotation[0]), math.inf, 0.0
     for attempt in range(_ROUNDS + 1):
         part = residuals if weak.all() else _project(residuals, rotation[weak])
-        lengths = torch.cat([chunk.square().sum(1) for chunk in _chunks(part)])
-        tails = _tails(lengths, part.shape[1])
+        tails = _tails(part)
         # Heavy and light tails can cancel, so a small problem is searched before it is called Gaussian.
         if abs(tails) < _SIGNIFICANT and (attempt or n > 32):
             raise TempsaeError(
@@ -77,8 +77,7 @@ def separate(residuals: Tensor, generator: torch.Generator) -> Separation:
             )
         if attempt == _ROUNDS:
             break
-        start = _start(part, lengths, tails, generator)
-        rotation[weak] = _descend(part, start, math.copysign(1, tails), 4**attempt) @ rotation[weak]
+        rotation[weak] = _descend(part, math.copysign(1, tails), 4**attempt, generator) @ rotation[weak]
         del part
         rotation, kappa, remaining, variance = _finish(residuals, rotation, needed)
         weak = kappa.abs() < needed
@@ -100,26 +99,33 @@ def separate(residuals: Tensor, generator: torch.Generator) -> Separation:
     return Separation(left @ right, variance + 1 / samples, _dependence(residuals, rotation))
 
 
-def _tails(lengths: Tensor, n: int) -> float:
-    """Mardia's kurtosis, from squared lengths, in standard errors from a Gaussian's. No rotation alters it."""
-    lengths = lengths.double() * (n / lengths.double().mean())
-    expected = n * (n + 2) * (len(lengths) - 1) / (len(lengths) + 1)
-    return (float(lengths.square().mean()) - expected) / math.sqrt(8 * n * (n + 2) / len(lengths))
+def _tails(residuals: Tensor) -> float:
+    """Mardia's kurtosis, in standard errors from a Gaussian's. No rotation alters it."""
+    samples, n = residuals.shape
+    lengths = _squared_lengths(residuals).double()
+    kurtosis = float((lengths * (n / lengths.mean())).square().mean())
+    return (kurtosis - n * (n + 2) * (samples - 1) / (samples + 1)) / math.sqrt(8 * n * (n + 2) / samples)
 
 
-def _start(residuals: Tensor, lengths: Tensor, tails: float, generator: torch.Generator) -> Tensor:
+def _squared_lengths(residuals: Tensor) -> Tensor:
+    return torch.cat([chunk.square_().sum(1) for chunk in _chunks(residuals)])
+
+
+def _start(residuals: Tensor, sign: float, generator: torch.Generator) -> Tensor:
     """With heavy tails, the longest samples each lean towards one source, which shortens the search."""
     n = residuals.shape[1]
     directions = 1e-2 * torch.randn(n, n, generator=generator).to(residuals.device)
-    if tails > 0:
-        directions += residuals[lengths.topk(n).indices]
+    if sign > 0:
+        directions += residuals[_squared_lengths(residuals).topk(n).indices]
     left, _, right = torch.linalg.svd(directions)
     return left @ right
 
 
-def _descend(residuals: Tensor, rotation: Tensor, sign: float, patience: int) -> Tensor:
+def _descend(residuals: Tensor, sign: float, patience: int, generator: torch.Generator) -> Tensor:
     """Minibatch descent, until nearly all components stand out and the contrast has stopped rising."""
     samples, n = residuals.shape
+    rotation = _start(residuals, sign, generator)
+    # With smaller batches than this, noise outweighs the pull towards a source and the search never starts.
     size = min(samples, patience * max(n * n // 32, 32 * n, 4096))
     parts = cycle(residuals.tensor_split(samples // size))
     kappa = torch.zeros_like(rotation[0])
@@ -129,11 +135,16 @@ def _descend(residuals: Tensor, rotation: Tensor, sign: float, patience: int) ->
         rotation = _turn(rotation, sign * _STEP * (slopes.cross.T - slopes.cross))
         kappa.lerp_(sign * slopes.kappa, 0.5)
         history.append(float(kappa.mean()))
-        found = int(
-            (kappa > max(_SIGNIFICANT * _GAUSSIAN_SPREAD / math.sqrt(size), 0.3 * kappa.median())).sum()
-        )
-        progress.step("ICA search", step + 1, detail=f"{found} of {n} components found")
-        if step >= 10 and found >= 0.9 * n and history[-1] < 1.01 * history[-6]:
+        chance = _SIGNIFICANT * _GAUSSIAN_SPREAD / math.sqrt(size)
+        found = kappa > max(chance, 0.6 * float(kappa.quantile(0.95)))
+        count = int(found.sum())
+        progress.step(f"ICA search in {n} dimensions", step + 1, detail=f"{count} components found")
+        if step >= 10 and count >= 0.9 * n and history[-1] < 1.01 * history[-6]:
+            break
+        if step >= 10 and n > _SMALL and 0.3 * n <= count < 0.9 * n:
+            # A step costs n^4, so the rest are sought in the space that these leave.
+            rest = rotation[~found]
+            rotation[~found] = _descend(_project(residuals, rest), sign, patience, generator) @ rest
             break
     return rotation
 

@@ -1,10 +1,28 @@
 """The large matrix products that the square solver spends its time in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
-# Multiplications from which a product repays waking numpy's threads while torch's are still spinning.
-_LARGE = 2**31
+# Multiplications from which a product repays sharing among numpy's threads.
+_LARGE = 2**28
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Leave the cores to the large products.
+
+    Torch's threads spin between operations. They would compete with numpy's, and on a busy machine they
+    make the many small operations here several times slower than one thread does.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

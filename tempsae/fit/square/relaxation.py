@@ -12,7 +12,8 @@ import numpy as np
 from tempsae import progress
 
 _STEPS = 300
-_RATE = 0.02
+_RATE = 0.05
+_PENALTY = 0.5
 
 
 def relax(stacked: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -20,7 +21,7 @@ def relax(stacked: np.ndarray, noise: np.ndarray) -> np.ndarray:
     rows, n = stacked.shape
     stacked = stacked.astype(np.float32)
     smoothing = (noise**2).astype(np.float32)
-    penalty = np.float32(PEN * np.sqrt(np.log(n) / rows))
+    penalty = np.float32(_PENALTY * np.sqrt(np.log(n) / rows))
     identity = np.eye(n, dtype=np.float32)
     m, momentum = np.zeros_like(identity), np.zeros_like(identity)
     for step in range(_STEPS):
@@ -34,7 +35,3 @@ def relax(stacked: np.ndarray, noise: np.ndarray) -> np.ndarray:
         np.fill_diagonal(m, 0)
         progress.step("Sparse factorisation", step + 1, _STEPS)
     return m
-
-
-PEN = 0.5
-_RATE = 0.05

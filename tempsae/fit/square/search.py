@@ -1,13 +1,16 @@
 """Local search for the acyclic M of least cost: add, drop, move and reverse edges, refitting each time."""
 
+from functools import partial
 from graphlib import TopologicalSorter
 
 import numpy as np
+from scipy.stats import poisson
 
 from tempsae import progress
-from tempsae.fit.square.evidence import Column, Evidence
+from tempsae.fit.square.evidence import ENOUGH, MOST_TARGETS, PRIOR_FEATURES, Column, Evidence
 
-MOST_TARGETS = 24
+_TOLL = 4.0  # nats
+_SLACK = 20.0  # how much worse a reversal may look at first, in nats, and still be refined
 _CANDIDATES = 6
 _SWEEPS = 6
 _GAIN = 0.05  # nats; anything less is rounding
@@ -18,16 +21,19 @@ class Graph:
     """The edges out of each feature. It never holds a cycle."""
 
     def __init__(self, evidence: Evidence, guess: np.ndarray) -> None:
-        self.evidence, self.guess = evidence, guess
+        self.evidence = evidence
+        self.crowding = np.zeros(evidence.n)  # the cost of a feature's having 0, 1, 2... sources
         self.columns = [Column((), np.zeros(0), 0.0)] * evidence.n
         self.sources: list[set[int]] = [set() for _ in range(evidence.n)]
         for target, source in sorted(np.argwhere(np.abs(guess) > _GUESSED), key=lambda e: -abs(guess[*e])):
             old = self.columns[source]
-            if len(old.targets) < MOST_TARGETS and target not in self.upstream(source):
+            if (
+                len(old.targets) < MOST_TARGETS
+                and not evidence.silent[target]
+                and target not in self.upstream(source)
+            ):
                 weights = np.append(old.weights, guess[target, source])
                 self.put(int(source), Column((*old.targets, int(target)), weights, 0.0))
-        for source, column in enumerate(self.columns):
-            self.put(source, evidence.fit(source, [column.targets], column)[0])
 
     def put(self, source: int, column: Column) -> None:
         for target in self.columns[source].targets:
@@ -35,6 +41,23 @@ class Graph:
         for target in column.targets:
             self.sources[target].add(source)
         self.columns[source] = column
+
+    def cost(self, source: int, column: Column) -> float:
+        """What the column would cost, with its effect on how many sources its targets have."""
+        others = np.array([len(self.sources[target] - {source}) for target in column.targets], dtype=int)
+        return column.cost + float((self.crowding[others + 1] - self.crowding[others]).sum())
+
+    def total(self) -> float:
+        crowding = self.crowding[[len(sources) for sources in self.sources]].sum()
+        return sum(column.cost for column in self.columns) + float(crowding)
+
+    def learn(self) -> None:
+        """Expect the graph to go on as it is: in its edges' weights, and in their number out and in."""
+        self.evidence.learn(self.columns)
+        n = self.evidence.n
+        counts = np.bincount([len(sources) for sources in self.sources], minlength=n)
+        at_random = poisson.pmf(np.arange(n), max(1, counts @ np.arange(n)) / n).clip(min=1 / n**2)
+        self.crowding = -np.log(counts / at_random + PRIOR_FEATURES)
 
     def upstream(self, feature: int) -> set[int]:
         """The feature and its ancestors: an edge from it to one of these would close a cycle."""
@@ -46,7 +69,7 @@ class Graph:
         return seen
 
     def matrix(self) -> np.ndarray:
-        m = np.zeros_like(self.guess, dtype=np.float64)
+        m = np.zeros((self.evidence.n, self.evidence.n))
         for source, column in enumerate(self.columns):
             m[list(column.targets), source] = column.weights
         return m
@@ -56,49 +79,82 @@ class Graph:
 
 
 def search(evidence: Evidence, guess: np.ndarray) -> Graph:
+    """Start from the guess's strongest acyclic part."""
     graph = Graph(evidence, guess)
-    waiting = set(range(evidence.n))
-    for sweep in range(_SWEEPS):
+    # Clear edges go first, so that no doubtful one can bar them by being part of a cycle.
+    evidence.toll = _TOLL
+    _settle(graph, "clear edges")
+    evidence.toll = 0.0
+    for stage in ("all edges", "last check"):
+        if evidence.n >= ENOUGH:
+            graph.learn()
+        _settle(graph, stage)
+    return graph
+
+
+def _settle(graph: Graph, stage: str) -> None:
+    n = graph.evidence.n
+    for source, column in enumerate(graph.columns):
+        graph.put(source, graph.evidence.fit(source, [column.targets], column)[0])
+    waiting = set(range(n))
+    for _ in range(_SWEEPS):
         before = [set(column.targets) for column in graph.columns]
+        ancestors = [len(graph.upstream(j)) for j in range(n)]
         for done, source in enumerate(sorted(waiting), 1):
             _improve(graph, source)
-            progress.step(f"Graph search {sweep + 1}", done, len(waiting))
+            _try_afresh(graph, source)
+            progress.step(f"Graph search, {stage}", done, len(waiting))
         for source in sorted(waiting):
             for target in graph.columns[source].targets:
                 if target in graph.columns[source].targets:
                     _try_reversing(graph, source, target)
-        changed = {j for j in range(evidence.n) if before[j] != set(graph.columns[j].targets)}
-        waiting = changed.union(
-            *(before[j] | graph.sources[j] | set(graph.columns[j].targets) for j in changed)
-        )
-    return graph
+        changed = {j for j in range(n) if before[j] != set(graph.columns[j].targets)}
+        freed = {j for j in range(n) if len(graph.upstream(j)) < ancestors[j]}
+        near = (before[j] | graph.sources[j] | set(graph.columns[j].targets) for j in changed)
+        waiting = changed.union(freed, *near)
+        if not waiting:
+            return
 
 
 def margin(graph: Graph, source: int) -> list[float]:
     """For each edge out of the source, how many nats worse the column is without it."""
     column = graph.columns[source]
-    return [other.cost - column.cost for other in _without_each(graph.evidence, source, column)]
+    return [
+        graph.cost(source, other) - graph.cost(source, column)
+        for other in _without_each(graph.evidence, source, column)
+    ]
 
 
 def _improve(graph: Graph, source: int) -> None:
     """Change one of the source's edges at a time, for as long as that lowers the cost."""
     evidence, column = graph.evidence, graph.columns[source]
-    barred = graph.upstream(source)
+    barred = graph.upstream(source) | set(np.flatnonzero(evidence.silent).tolist())
+    cost = partial(graph.cost, source)
     while True:
-        targets = column.targets
+        targets, enough = column.targets, cost(column) - _GAIN
         options = _without_each(evidence, source, column)
-        if not any(option.cost < column.cost - _GAIN for option in options):
+        if not any(cost(option) < enough for option in options):
             fresh = _candidates(graph, source, column, barred)
             if fresh and len(targets) < MOST_TARGETS:
                 options += evidence.fit(source, [(*targets, new) for new in fresh], column)
             if fresh and targets:
-                weakest = min(options[: len(targets)], key=lambda option: option.cost)
+                weakest = min(options[: len(targets)], key=cost)
                 options += evidence.fit(source, [(*weakest.targets, new) for new in fresh], column)
-        best = min(options, key=lambda option: option.cost, default=column)
-        if best.cost >= column.cost - _GAIN:
+        best = min(options, key=cost, default=column)
+        if cost(best) >= enough:
             graph.put(source, column)
             return
         column = best
+
+
+def _try_afresh(graph: Graph, source: int) -> None:
+    """Rebuild the source's edges from none: several wrong edges can together imitate one right one."""
+    old = graph.columns[source]
+    if len(old.targets) > 1:
+        graph.put(source, graph.evidence.fit(source, [()])[0])
+        _improve(graph, source)
+        if graph.cost(source, graph.columns[source]) >= graph.cost(source, old) - _GAIN:
+            graph.put(source, old)
 
 
 def _without_each(evidence: Evidence, source: int, column: Column) -> list[Column]:
@@ -122,18 +178,15 @@ def _try_reversing(graph: Graph, source: int, target: int) -> None:
     evidence = graph.evidence
     old = {feature: graph.columns[feature] for feature in (source, target)}
     others = tuple(t for t in old[source].targets if t != target)
-    if any(t in graph.upstream(target) for t in others):
+    if evidence.silent[source] or graph.upstream(target).intersection(others):
         return
-    cost = old[source].cost + old[target].cost
+    cost = graph.total()
     inherited = tuple({*others, *old[target].targets})[:MOST_TARGETS]
     graph.put(source, evidence.fit(source, [inherited])[0])
     graph.put(target, evidence.fit(target, [(source, *others)])[0])
-    if graph.columns[source].cost + graph.columns[target].cost < cost + SLACK:
+    if graph.total() < cost + _SLACK:
         _improve(graph, source)
         _improve(graph, target)
-    if graph.columns[source].cost + graph.columns[target].cost >= cost - _GAIN:
+    if graph.total() >= cost - _GAIN:
         for feature, column in old.items():
             graph.put(feature, column)
-
-
-SLACK = 20

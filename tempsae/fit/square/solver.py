@@ -23,6 +23,7 @@ from tempsae.errors import InputError
 from tempsae.fit.square import lags
 from tempsae.fit.square.factorisation import factorise
 from tempsae.fit.square.ica import separate
+from tempsae.fit.square.products import one_torch_thread
 
 _DEPENDENT = 0.05
 _IMPRECISE = 0.02
@@ -47,6 +48,14 @@ def samples_needed(latents: int, tau: int) -> int:
     return max(1000, 20 * (tau + 1) * latents, latents**2 // 2)
 
 
+def memory_needed(width: int, latents: int, tau: int, residuals: int) -> int:
+    """Bytes, when that many residuals are kept for ICA."""
+    matrices = 8 * (6 * ((tau + 1) * latents) ** 2 + 16 * tau * latents**2 + 4 * width**2)
+    # In float16. The search holds copies in ever fewer dimensions, which add up to 3.4 times the first.
+    return matrices + 7 * residuals * latents
+
+
+@one_torch_thread()
 def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: torch.device) -> SquareFit:
     """Recover A, B and M. `batches()` must yield the same whole sequences each time it is called."""
     origin = _rough_mean(batches).to(device)
@@ -57,7 +66,7 @@ def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: t
             f"{width}. Lower --latents, or use --solver adam."
         )
     keep = max(4 * latents**2, min(2**22, 2**26 // latents))
-    _need_memory(width, latents, tau, samples_needed(latents, tau), device)
+    _need_memory(memory_needed(width, latents, tau, min(keep, samples_needed(latents, tau))), device)
     frame = lags.Frame(origin, None) if latents == width else lags.principal_frame(batches, origin, latents)
     moments = lags.window_moments(batches, frame, tau)
     if moments.windows < samples_needed(latents, tau):
@@ -67,7 +76,7 @@ def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: t
             "--latents or --tau."
         )
     keep = min(keep, moments.windows)
-    _need_memory(width, latents, tau, keep, device)
+    _need_memory(memory_needed(width, latents, tau, keep) + 8 * moments.windows, device)
     regression = lags.regress(moments, tau)
     generator = torch.Generator().manual_seed(seed)
     separation = separate(
@@ -110,11 +119,9 @@ def _rough_mean(batches: lags.Batches) -> Tensor:
     raise InputError("The data has no unmasked position. Use more data.")
 
 
-def _need_memory(width: int, latents: int, tau: int, kept: int, device: torch.device) -> None:
-    matrices = 8 * (6 * ((tau + 1) * latents) ** 2 + 16 * tau * latents**2 + 4 * width**2)
-    residuals = 2 * 2 * kept * latents  # float16, and a copy of the components that need a second search
+def _need_memory(needed: int, device: torch.device) -> None:
     available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    room.need_memory(matrices + residuals, "Lower --latents or --tau.", available)
+    room.need_memory(needed, "Lower --latents or --tau.", available)
 
 
 def _separation_doubts(leakage: float, dependence: float) -> list[str]:
