@@ -1,0 +1,51 @@
+"""Each run's training curves, with the name and the settings that tell it from the others."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tempsae.model.run import read_log
+
+POINTS = 400  # on a curve, at most; a longer log is averaged in equal spans
+
+
+def of_runs(paths: Sequence[Path], manifests: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    settings = [_settings(manifest) for manifest in manifests]
+    return [
+        {
+            "name": name,
+            "finished": bool(manifest.get("finished")),
+            "settings": own,
+            "differs": [key for key in own if any(other.get(key) != own[key] for other in settings)],
+            "quality": manifest.get("quality"),
+            "curves": _curves(read_log(path)),
+        }
+        for name, path, manifest, own in zip(_names(paths), paths, manifests, settings, strict=True)
+    ]
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """Each folder's name, after as few of its parents' as tell the runs apart."""
+    parts = [path.resolve().parts[1:] for path in paths]
+    depth = 1
+    while len({one[-depth:] for one in parts}) < len(set(parts)):
+        depth += 1
+    return ["/".join(one[-depth:]) for one in parts]
+
+
+def _settings(manifest: dict[str, Any]) -> dict[str, Any]:
+    """With the values that training chose for itself, and without those that may name a local path."""
+    chosen = {**manifest.get("settings", {}), **manifest.get("plan", {})}
+    chosen["refit_penalty"] = manifest.get("refit_penalty")
+    return {name: value for name, value in chosen.items() if value is not None and "." not in name}
+
+
+def _curves(entries: list[dict[str, Any]]) -> dict[str, list[float]]:
+    if not entries:
+        return {}
+    names = [name for name in entries[0] if all(name in entry for entry in entries)]
+    table = np.array([[entry[name] for name in names] for entry in entries], dtype=float)
+    means = np.array([span.mean(0) for span in np.array_split(table, min(POINTS, len(table)))])
+    return {name: [float(f"{x:.5g}") for x in column] for name, column in zip(names, means.T, strict=True)}
