@@ -14,7 +14,7 @@ from tempsae.reporting.curves import POINTS
 
 
 def data_of(*runs, **settings):
-    page = tempsae.report(runs, **settings).path.read_text()
+    page = tempsae.report(runs, **settings).path.read_text("utf-8")
     return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
 
 

@@ -26,7 +26,7 @@ def made(trained_text_run, tmp_path_factory):
     tempsae.probe(run, top=12)
     tempsae.evaluate(run, against=trained_text_run, splice_tokens=0)
     edges = tempsae.intervene(run, top=3, samples=4).edges
-    probe = json.loads((run / "probe.json").read_text())
+    probe = json.loads((run / "probe.json").read_text("utf-8"))
     emoji = HOSTILE.index("🙂")
     spans = {"source_span": [emoji, emoji + 1], "target_span": [len(HOSTILE) - 2, len(HOSTILE) - 1]}
     probe["result"]["edges"][0]["examples"][0] |= {"text": HOSTILE, **spans}
@@ -66,7 +66,7 @@ def column(page, name):
 
 
 def test_the_page_names_no_local_path(made, tmp_path_factory):
-    assert tmp_path_factory.getbasetemp().name not in made.path.read_text()
+    assert tmp_path_factory.getbasetemp().name not in made.path.read_text("utf-8")
 
 
 def test_search_filter_and_sort(page, made):

@@ -25,14 +25,15 @@ function lagChart(edge) {
   const y = scale(low, high, height - 20, 8);
   const slot = (width - left) / weights.length;
   const thickness = Math.min(26, slot * 0.75);
-  const every = Math.ceil(weights.length / 21);
+  const every = Math.ceil(weights.length / 12);
   const bars = weights.map((weight, lag) => {
     const x = left + (lag + 0.5) * slot;
     const box = { x: x - thickness / 2, width: thickness, y: y(Math.max(weight, 0)), height: Math.max(1, Math.abs(y(weight) - y(0))) };
     const tone = (lag ? ".delayed" : ".instantaneous") + (lag === edge.lag ? ".own" : "");
     return [
       weight !== 0 && svg(`rect.bar${tone}`, box, svg("title", `Lag ${lag}: ${number(weight)}`)),
-      lag % every === 0 && svg(lag === edge.lag ? "text.own" : "text", { x, y: height - 4 }, lag || "M"),
+      (lag === edge.lag || (lag % every === 0 && Math.abs(lag - edge.lag) * slot > 15)) &&
+        svg(lag === edge.lag ? "text.own" : "text", { x, y: height - 4 }, lag || "M"),
     ];
   });
   const spoken = weights.flatMap((weight, lag) => (weight ? [`lag ${lag}: ${number(weight)}`] : [])).join(", ");
@@ -47,7 +48,7 @@ function runStroke(index) {
 
 /** `series` is a list of {index, name, x, y}. Pointing at the chart reads off each line's value. */
 function lineChart(title, series, logarithmic) {
-  const [width, height, left, right] = [400, 210, 50, 386];
+  const [width, height, left, right] = [400, 210, 58, 382];
   const all = series.flatMap((one) => one.y).filter((value) => !logarithmic || value > 0);
   const [low, high] = [Math.min(...all), Math.max(...all)];
   const log = logarithmic && high > low;

@@ -11,7 +11,7 @@ from tempsae.activations.site import HOOKS
 from tempsae.analysis import findings, ranking
 from tempsae.analysis.aggregate import FURTHER_LAGS, further, selected
 from tempsae.analysis.evidence import SAME_FEATURE
-from tempsae.model.relations import Edges, Relations
+from tempsae.model.relations import Relations
 from tempsae.model.run import Run
 from tempsae.reporting.naming import Names
 from tempsae.results import Edge, ProbeResult
@@ -157,7 +157,7 @@ def _neighbours(
             order = np.argsort(end, kind="stable")
             bounds = np.searchsorted(end[order], np.arange(relations.n + 1))
             for feature in features:
-                best: Edges = edges.take(order[bounds[feature] : bounds[feature + 1]][:NEIGHBOURS])
+                best = edges.take(order[bounds[feature] : bounds[feature + 1]][:NEIGHBOURS])
                 columns = (*best[:3], relations.strength(best).round(4))
                 found[feature] += zip(*(column.tolist() for column in columns), strict=True)
     return found

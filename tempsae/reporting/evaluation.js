@@ -68,7 +68,7 @@ function edgesCard() {
     "The selected edges",
     facts([
       delayed.some((edge) => edge.lift_low != null) && [`Lift of ${STRONG_LIFT} or more`, share("lift", delayed), "Delayed edges, by the lower end of a 95% interval from resampling documents."],
-      delayed.some((edge) => edge.beyond_token != null) && ["Beyond token", share("beyond", delayed), "Delayed edges that still predict given the source's token, which a bigram table would know."],
+      delayed.some((edge) => edge.beyond_token != null) && ["Beyond token", share("beyond", delayed), "Delayed edges that still predict given the source's token, and so say more than a bigram table."],
       intervene && [
         "Pass steering",
         outOf(intervene.passed, intervene.tested),
@@ -108,7 +108,7 @@ function evaluationSheet() {
 const CURVES = {
   loss: "Loss",
   reconstruction: "Reconstruction error",
-  noise: "Noise: L1 of what B and M leave unexplained",
+  noise: "L1 of the noise, after B and M",
   delayed_l1: "L1 of B",
   instantaneous_l1: "L1 of M",
   code_l1: "L1 of the codes",

@@ -1,6 +1,6 @@
 // The graph of the top edges that pass the filters. Each connected group reads from left to right.
 
-const NODE = { width: 116, height: 28, across: 58, down: 10, margin: 14 };
+const NODE = { width: 106, height: 26, across: 56, down: 10, margin: 10 };
 let graphTop = 30;
 
 /** Lists of edges that share no feature with one another, the largest first. */
@@ -78,7 +78,7 @@ function arrow(edge, from, to, twin) {
   const open = () => go({ edge: edge.key });
   const onkeydown = (event) => event.key === "Enter" && open();
   return svg(
-    `g.arrow.${edge.kind}.${edge.verdict ?? "untested"}`,
+    `g.arrow.${edge.kind}.${edge.verdict ?? (edge.rank ? "selected" : "further")}`,
     { "data-edge": edge.key, role: "button", tabindex: 0, "aria-label": words, onclick: open, onkeydown },
     svg("title", words),
     svg("path.reach", { d: path }),
@@ -122,6 +122,7 @@ function edgeGraph(edges) {
     html("label", "Top ", html("select", { id: "graph-top", onchange }, sizes), " of each kind"),
     key("delayed", "delayed, +lag"),
     DATA.intervene && [key("pass", "passes steering"), key("fail", "fails")],
+    top.some((edge) => edge.rank == null) && key("further", "outside the selection"),
     key("instantaneous", "instantaneous"),
     html("span", "⊣ negative"),
   );

@@ -121,7 +121,7 @@ function onRowKey(event) {
 function edgeRow(edge) {
   const cells = Object.entries(COLUMNS).map(([name, column]) => html(`td.of-${name}`, column.cell(edge)));
   const attributes = { "data-edge": edge.key, tabindex: -1, onclick: () => go({ edge: edge.key }) };
-  return html(edge.rank == null ? "tr.further" : "tr", attributes, cells);
+  return html("tr", attributes, cells);
 }
 
 function edgeTable(edges) {
