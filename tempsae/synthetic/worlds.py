@@ -105,8 +105,8 @@ def _burn_in(b: np.ndarray, m: np.ndarray) -> int:
     radius = float(np.abs(np.linalg.eigvals(companion)).max())
     if radius > _STABLE:
         raise InputError(
-            f"This system is unstable: its spectral radius is {radius:.2f}, and long sequences need less than "
-            "1. Leave out --length, or choose another --dim or --seed."
+            f"This system is unstable: its spectral radius is {radius:.2f}, and long sequences need less "
+            "than 1. Leave out --length, or choose another --dim or --seed."
         )
     return lags + math.ceil(math.log(0.01) / math.log(max(radius, 0.5)))
 

@@ -23,8 +23,9 @@ ENOUGH = 16  # features or edges, to learn a prior from
 PRIOR_FEATURES = 4  # how many features the prior on numbers of edges is worth, against those seen
 _UNUSUAL = 0.1  # the prior chance that an edge's weight is unlike the others'
 _BLUR = 0.05  # how alike two weights must be
+_TRIES = 3
 _ANNEALING = 8
-_POLISHING = 6
+_POLISHING = 4
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Evidence:
         block, error = self._gather(source, targets)
         if size:
             weights[:count] = _anneal(block[:count], error[:count])
+        if start is not None and size and choices[0][-1] not in start.targets:
+            weights[count:] = self._cancelling(block[count:], error[count:], weights[count:])
         for _ in range(_POLISHING if size else 0):
             b, spread = _apply(block, error, weights)
             trust = self._mixture(b, spread)[0] / spread**2
@@ -91,13 +94,45 @@ class Evidence:
         best = costs.reshape(-1, count).argmin(0) * count + np.arange(count)
         return [Column(choice, weights[i], float(costs[i])) for choice, i in zip(choices, best, strict=True)]
 
+    def coupling(self, pair: dict[int, Column]) -> float:
+        """What two features' columns cost together, less what they cost apart.
+
+        Their errors are correlated. Judged apart, a weak entry can be hidden by blending the two columns.
+        """
+        (b1, s1), (b2, s2) = (self.entries(*item) for item in pair.items())
+        i1, i2 = ([source, *column.targets] for source, column in pair.items())
+        c1, c2 = (np.append(1, -column.weights) for column in pair.values())
+        rho = (self.error[:, np.array(i1)[:, None], i2] @ c2 @ c1)[:, None] / s1 / s2
+        apart = np.sqrt(np.maximum(1 - rho**2, 1e-6))
+        (spike1, slab1), (spike2, slab2) = self._densities(b1, s1), self._densities(b2, s2)
+        both_zero = spike1 * self._densities(b2 - rho * s2 / s1 * b1, s2 * apart)[0]
+        together = both_zero + apart * (spike1 * slab2 + slab1 * spike2 + slab1 * slab2)
+        return float(np.log((spike1 + slab1) * (spike2 + slab2) / together).sum())
+
     def promise(self, source: int, column: Column) -> np.ndarray:
         """For each feature, a quick measure of how much an edge to it might thin the source's column."""
         b, spread = self.entries(source, column)
         return np.abs(self.patterns @ _pattern(b / spread).ravel())
 
+    def _cancelling(self, block: np.ndarray, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Set the last weight, so far zero, to cancel one of its target's largest entries: the best of a few.
+
+        In a column with few entries, regression is easily led to a wrong exact fit.
+        """
+        choices = np.arange(len(block))
+        b, last = (
+            _apply(block, error, weights)[0].reshape(len(block), -1),
+            block[:, -1].reshape(len(block), -1),
+        )
+        tried = []
+        for rows in np.argsort(-np.abs(last), axis=1).T[:_TRIES]:
+            tried.append(weights.copy())
+            tried[-1][:, -1] = (b[choices, rows] / last[choices, rows]).clip(-3, 3)
+        costs = [self._mixture(*_apply(block, error, each))[1].sum((1, 2)) for each in tried]
+        return np.array(tried)[np.argmin(costs, axis=0), choices]
+
     def _price(self, weights: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-        """The cost of naming each choice's targets, and of stating its weights as precisely as they are known."""
+        """The cost of naming each choice's targets, and stating its weights as precisely as is known."""
         size = weights.shape[1]
         density = np.exp(-0.5 * (weights / _EDGE_SPREAD) ** 2) / _EDGE_SPREAD + 1e-100
         if len(self.usual_weights):
@@ -115,10 +150,14 @@ class Evidence:
 
     def _mixture(self, b: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each entry's chance of being a true zero, and its cost."""
+        spike, slab = self._densities(b, spread)
+        return spike / (spike + slab), -np.log(spike + slab)
+
+    def _densities(self, b: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of each entry, in standard errors, jointly with its being zero and with its not being zero."""
         spike = (1 - _DENSITY) / math.sqrt(2 * math.pi) * np.exp(-0.5 * np.minimum((b / spread) ** 2, 200))
         width = np.maximum(self.slab, 3 * spread)
-        both = spike + _DENSITY * spread * width / math.pi / (width**2 + b**2)
-        return spike / both, -np.log(both)
+        return spike, _DENSITY * spread * width / math.pi / (width**2 + b**2)
 
 
 def _pattern(t: np.ndarray) -> np.ndarray:

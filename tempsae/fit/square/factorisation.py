@@ -61,8 +61,8 @@ def _doubts(graph: Graph, b: np.ndarray) -> list[str]:
     share = (b != 0).mean((0, 1))
     if (dense := int((share > _DENSE).sum())) > max(1, n // 10):
         doubts.append(
-            f"B is not sparse: {dense} of {n} features affect most of the others. Only sparsity identifies M, "
-            "so do not trust M, nor the features and B, which depend on it."
+            f"B is not sparse: {dense} of {n} features affect most of the others. Only sparsity identifies "
+            "M, so do not trust M, nor the features and B, which depend on it."
         )
     if silent := int((share == 0).sum()):
         doubts.append(

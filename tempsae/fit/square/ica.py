@@ -91,9 +91,9 @@ def separate(residuals: Tensor, generator: torch.Generator) -> Separation:
         )
     if remaining > 1:
         raise TempsaeError(
-            f"ICA did not converge: after {_NEWTON_PASSES} passes its step is {remaining:.1f} standard errors, "
-            "and the target is 1. The noise may not be a mixture of independent sources. Use more data, "
-            "raise --tau or lower --latents."
+            f"ICA did not converge: after {_NEWTON_PASSES} passes its step is {remaining:.1f} standard "
+            "errors, and the target is 1. The noise may not be a mixture of independent sources. Use more "
+            "data, raise --tau or lower --latents."
         )
     left, _, right = torch.linalg.svd(rotation.double())
     return Separation(left @ right, variance + 1 / samples, _dependence(residuals, rotation))

@@ -22,6 +22,7 @@ Batches = Callable[[], Iterable[Batch]]
 
 # Below this share of the variance, a direction holds nothing but float32's rounding.
 _ROUNDING = 1e-12
+_SAMPLE = 2**15
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Frame:
 @dataclass(frozen=True)
 class Moments:
     windows: int
+    longest: int  # positions in the longest sequence
     mean: Tensor  # [d] of every used token, in the data's own coordinates
     centre: Tensor  # [(tau + 1) n] of the windows
     covariance: Tensor  # [(tau + 1) n, (tau + 1) n] of the windows
@@ -93,7 +95,8 @@ def window_moments(batches: Batches, frame: Frame, tau: int) -> Moments:
     if not (second.isfinite().all() and total.isfinite().all()):
         raise InputError("The data holds NaN or infinite values. Remove or mask them.")
     centre = first / windows
-    return Moments(windows, total / tokens, centre, second.div_(windows).addr_(centre, centre, alpha=-1))
+    covariance = second.div_(windows).addr_(centre, centre, alpha=-1)
+    return Moments(windows, longest, total / tokens, centre, covariance)
 
 
 def regress(moments: Moments, tau: int) -> Regression:
@@ -151,6 +154,25 @@ def whitened_residuals(
             kept.index_copy_(0, slot, product(chunk.sub_(centre), to_residual).half())
         progress.step("Residuals", done, moments.windows)
     return kept
+
+
+def missed_share(batches: Batches, frame: Frame, moments: Moments, fit: Regression) -> float:
+    """The share of the residuals' variance that one more lag would explain, beyond chance, on a sample."""
+    tau, n, _ = fit.lagged.shape
+    if moments.longest <= tau + 1:
+        return 0.0
+    rows, chunks = 0, []
+    for chunk in (c for batch in batches() for c in _windows(batch.to(frame.origin.device), frame, tau + 1)):
+        residual = product(chunk[:, :-n] - moments.centre.float(), fit.to_residual.float())
+        chunks.append(torch.cat([residual, chunk[:, -n:]], dim=1))
+        if (rows := rows + len(chunk)) >= _SAMPLE:
+            break
+    if rows < 10 * n:
+        return 0.0
+    sample = torch.cat(chunks).double()
+    residuals, earlier = (sample - sample.mean(0)).split(n, dim=1)
+    explained = (torch.linalg.qr(earlier).Q.T @ residuals).square().sum() / residuals.square().sum()
+    return max(0.0, float(explained) - (n + 7) / rows)  # chance explains n / rows, give or take 1.4 / rows
 
 
 def _windows(batch: Batch, frame: Frame, tau: int) -> Iterator[Tensor]:

@@ -27,9 +27,13 @@ def relax(stacked: np.ndarray, noise: np.ndarray) -> np.ndarray:
     for step in range(_STEPS):
         b = stacked @ (identity - m)
         size = np.sqrt(b * b + smoothing)
-        gradient = np.linalg.inv(identity - m).T - stacked.T @ (b / size / size.sum(0))
-        momentum += 0.2 * (gradient - momentum)
-        rate = np.float32(_RATE * min(1.0, 2 * (1 - step / _STEPS)))
+        weight = 1 / size / size.sum(0)
+        gradient = np.linalg.inv(identity - m).T - stacked.T @ (b * weight)
+        momentum += 0.2 * (gradient.clip(-2, 2) - momentum)
+        if step % 10 == 0:
+            curvature = (stacked**2).T @ weight
+        # A nearly empty column makes the loss so steep that a common step would overshoot.
+        rate = min(1.0, 2 * (1 - step / _STEPS)) / np.maximum(1 / _RATE, curvature)
         m -= rate * momentum
         m -= np.clip(m, -rate * penalty, rate * penalty)
         np.fill_diagonal(m, 0)

@@ -2,6 +2,7 @@
 
 from functools import partial
 from graphlib import TopologicalSorter
+from itertools import islice
 
 import numpy as np
 from scipy.stats import poisson
@@ -9,9 +10,9 @@ from scipy.stats import poisson
 from tempsae import progress
 from tempsae.fit.square.evidence import ENOUGH, MOST_TARGETS, PRIOR_FEATURES, Column, Evidence
 
-_TOLL = 4.0  # nats
+_TOLLS = (10.0, 4.0, 0.0)  # extra nats for each edge, in each stage
 _SLACK = 20.0  # how much worse a reversal may look at first, in nats, and still be refined
-_CANDIDATES = 6
+_CANDIDATES = 5
 _SWEEPS = 6
 _GAIN = 0.05  # nats; anything less is rounding
 _GUESSED = 0.05  # the least weight at which the first guess proposes an edge
@@ -82,13 +83,11 @@ def search(evidence: Evidence, guess: np.ndarray) -> Graph:
     """Start from the guess's strongest acyclic part."""
     graph = Graph(evidence, guess)
     # Clear edges go first, so that no doubtful one can bar them by being part of a cycle.
-    evidence.toll = _TOLL
-    _settle(graph, "clear edges")
-    evidence.toll = 0.0
-    for stage in ("all edges", "last check"):
-        if evidence.n >= ENOUGH:
+    for stage, toll in enumerate(_TOLLS):
+        if stage and evidence.n >= ENOUGH:
             graph.learn()
-        _settle(graph, stage)
+        evidence.toll = toll
+        _settle(graph, f"Graph search {stage + 1} of {len(_TOLLS)}")
     return graph
 
 
@@ -103,7 +102,7 @@ def _settle(graph: Graph, stage: str) -> None:
         for done, source in enumerate(sorted(waiting), 1):
             _improve(graph, source)
             _try_afresh(graph, source)
-            progress.step(f"Graph search, {stage}", done, len(waiting))
+            progress.step(stage, done, len(waiting))
         for source in sorted(waiting):
             for target in graph.columns[source].targets:
                 if target in graph.columns[source].targets:
@@ -164,13 +163,14 @@ def _without_each(evidence: Evidence, source: int, column: Column) -> list[Colum
 
 
 def _candidates(graph: Graph, source: int, column: Column, barred: set[int]) -> list[int]:
-    """The most promising new targets, and the neighbours of the present ones, which resemble them."""
+    """The most promising new targets: of all, of those next to the present ones, and of those with no source."""
     taken = barred | set(column.targets)
     promise = graph.evidence.promise(source, column)
     promise[list(taken)] = -1
     near = set().union(*(graph.sources[t] | set(graph.columns[t].targets) for t in column.targets))
-    best = np.argsort(-promise)[:_CANDIDATES].tolist()
-    return sorted({*best, *sorted(near, key=lambda i: -promise[i])[:_CANDIDATES]} - taken)
+    ranked = np.argsort(-promise).tolist()
+    groups = (ranked, (i for i in ranked if i in near), (i for i in ranked if not graph.sources[i]))
+    return sorted({i for group in groups for i in islice(group, _CANDIDATES)} - taken)
 
 
 def _try_reversing(graph: Graph, source: int, target: int) -> None:
@@ -180,13 +180,17 @@ def _try_reversing(graph: Graph, source: int, target: int) -> None:
     others = tuple(t for t in old[source].targets if t != target)
     if evidence.silent[source] or graph.upstream(target).intersection(others):
         return
-    cost = graph.total()
+
+    def total() -> float:
+        return graph.total() + evidence.coupling({feature: graph.columns[feature] for feature in old})
+
+    cost = total()
     inherited = tuple({*others, *old[target].targets})[:MOST_TARGETS]
     graph.put(source, evidence.fit(source, [inherited])[0])
     graph.put(target, evidence.fit(target, [(source, *others)])[0])
-    if graph.total() < cost + _SLACK:
+    if total() < cost + _SLACK:
         _improve(graph, source)
         _improve(graph, target)
-    if graph.total() >= cost - _GAIN:
+    if total() >= cost - _GAIN:
         for feature, column in old.items():
             graph.put(feature, column)

@@ -25,8 +25,10 @@ from tempsae.fit.square.factorisation import factorise
 from tempsae.fit.square.ica import separate
 from tempsae.fit.square.products import one_torch_thread
 
-_DEPENDENT = 0.05
+# The levels above which the answer carries a doubt.
+_MISSED = 0.01
 _IMPRECISE = 0.02
+_DEPENDENT = 0.05
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: t
     mixing = axes @ torch.linalg.inv(unmixing)
     sign = mixing.gather(0, mixing.abs().argmax(0, keepdim=True)).sign()  # [1, n]
 
-    doubts = _separation_doubts(latents * separation.variance, separation.dependence) + factors.doubts
+    missed = lags.missed_share(batches, frame, moments, regression)
+    doubts = _noise_doubts(missed, latents * separation.variance, separation.dependence) + factors.doubts
     for doubt in doubts:
         progress.warn(doubt)
     return SquareFit(
@@ -124,11 +127,13 @@ def _need_memory(needed: int, device: torch.device) -> None:
     room.need_memory(needed, "Lower --latents or --tau.", available)
 
 
-def _separation_doubts(leakage: float, dependence: float) -> list[str]:
+def _noise_doubts(missed: float, leakage: float, dependence: float) -> list[str]:
     doubts = []
+    if missed > _MISSED:
+        doubts.append(f"One more lag would explain {missed:.0%} of what is taken for noise. Raise --tau.")
     if leakage > _IMPRECISE:
         doubts.append(
-            f"About {leakage:.0%} of each feature's variance is sampling error from the others. Use more data."
+            f"About {leakage:.0%} of each feature's variance leaks in from others by chance. Use more data."
         )
     if dependence > _DEPENDENT:
         doubts.append(
