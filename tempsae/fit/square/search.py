@@ -163,7 +163,7 @@ def _without_each(evidence: Evidence, source: int, column: Column) -> list[Colum
 
 
 def _candidates(graph: Graph, source: int, column: Column, barred: set[int]) -> list[int]:
-    """The most promising new targets: of all, of those next to the present ones, and of those with no source."""
+    """The most promising new targets: overall, next to the present ones, and among those with no source."""
     taken = barred | set(column.targets)
     promise = graph.evidence.promise(source, column)
     promise[list(taken)] = -1
