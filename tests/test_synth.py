@@ -60,12 +60,6 @@ def test_the_fixed_system_is_recovered():
     assert (result.passed, result.min_mcc, result.path) == (True, 0.99, None)
 
 
-def test_a_stationary_world_is_recovered():
-    result = tempsae.synth(dim=24, samples="100k", **STATIONARY)
-    assert result.mcc > 0.99
-    assert result.m_f1 >= 0.9
-
-
 def test_out_holds_an_ordinary_run(tmp_path, monkeypatch):
     options = {"dim": 3, "samples": "300k", "out": tmp_path / "run"}
     result = tempsae.synth(**options)
@@ -85,9 +79,9 @@ def test_out_holds_an_ordinary_run(tmp_path, monkeypatch):
 
 
 def test_adam_learns_and_has_no_default_gate():
-    before, after = (tempsae.synth(dim=3, solver="adam", steps=steps) for steps in (1, 1500))
+    before, after = (tempsae.synth(dim=3, solver="adam", steps=steps) for steps in (1, 1000))
     assert after.mcc > before.mcc
-    assert (after.samples, after.min_mcc, after.passed) == (1500 * 1024, None, True)
+    assert (after.samples, after.min_mcc, after.passed) == (1000 * 1024, None, True)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ A sequence is either the paper's (uniform starting states, then one step) or a l
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -82,8 +83,16 @@ def plant(settings: SynthSettings) -> World:
         mixing = mixing * np.geomspace(1, _SKEW, d) @ _rotation(d, random)
         offset = random.normal(0, _SKEW, d)
     burn_in = _burn_in(b, m) if settings.length else 0
-    arrays = (torch.from_numpy(array).float() for array in (mixing, offset, b, m))
-    return World(*arrays, settings.noise, settings.length or lags + 1, burn_in)
+    tensor = partial(torch.tensor, dtype=torch.float32)
+    return World(
+        tensor(mixing),
+        tensor(offset),
+        tensor(b),
+        tensor(m),
+        settings.noise,
+        settings.length or lags + 1,
+        burn_in,
+    )
 
 
 def _random_dag(d: int, random: np.random.Generator) -> np.ndarray:
