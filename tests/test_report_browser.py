@@ -23,7 +23,10 @@ def made(trained_text_run, tmp_path_factory):
     """A report with every result, whose first edge has a hostile label and a hostile first example."""
     folder = tmp_path_factory.mktemp("report")
     run = shutil.copytree(trained_text_run, folder / "run")
-    tempsae.probe(run, top=12)
+    manifest = json.loads((run / "run.json").read_bytes())
+    (run / "run.json").write_text(json.dumps(manifest | {"neuronpedia": 'm/1-res"><b>'}))
+    tempsae.aggregate(run, top=12)
+    tempsae.probe(run)
     tempsae.evaluate(run, against=trained_text_run, splice_tokens=0)
     edges = tempsae.intervene(run, top=3, samples=4).edges
     probe = json.loads((run / "probe.json").read_text("utf-8"))
@@ -114,6 +117,8 @@ def test_edges_and_features_open_by_mouse_keyboard_and_address(page, made):
     page.keyboard.press("ArrowUp")
     page.click("#detail .feature.source")
     assert page.text_content("#detail h2") == f"{LABEL} #{first.source}"
+    link = page.get_attribute("#detail a", "href")
+    assert link == f"https://www.neuronpedia.org/m/1-res%22%3E%3Cb%3E/{first.source}"
     page.reload()
     assert {"Top tokens", "In context", "Leads to"} <= {*page.locator("#detail h3").all_text_contents()}
     page.go_back()

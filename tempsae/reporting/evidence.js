@@ -29,7 +29,7 @@ function badges(edge) {
     edge.verdict === "fail" && badge("bad", "✗ fails", "Steering the source did not significantly move the target"),
     edge.beyond_token && badge("plain", "beyond token", "It predicts even given the source's token"),
     edge.recurs != null && badge("plain", `${edge.recurs}/${COMPARED} runs`, "The other runs in which it recurs"),
-    !isDelayed(edge) &&
+    (!isDelayed(edge) || isTwin(edge)) &&
       badge(isTwin(edge) ? "warn" : "faint", `overlap ${edge.overlap.toFixed(2).replace("-", "−")}`, "Cosine of the decoder vectors"),
     edge.rank == null && badge("faint", "untested", "A longer lag from outside the selection"),
   ];

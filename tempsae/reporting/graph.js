@@ -90,13 +90,15 @@ function arrow(edge, from, to, twin) {
 
 function groupDiagram(edges) {
   const { places, rows, columns } = layOut(edges);
+  const bows = edges.some((edge) => Math.abs(places.get(edge.target).column - places.get(edge.source).column) > 1);
+  const above = NODE.margin * (bows ? 2.5 : 1);
   const corner = (id) => ({
     x: NODE.margin + places.get(id).column * (NODE.width + NODE.across),
-    y: NODE.margin + places.get(id).row * (NODE.height + NODE.down),
+    y: above + places.get(id).row * (NODE.height + NODE.down),
   });
   const loops = edges.some((edge) => edge.source === edge.target);
   const width = 2 * NODE.margin + columns * (NODE.width + NODE.across) - NODE.across + (loops ? 26 : 0);
-  const height = 2 * NODE.margin + rows * (NODE.height + NODE.down) - NODE.down;
+  const height = 2 * above + rows * (NODE.height + NODE.down) - NODE.down;
   const arrows = edges.map((edge, index) => {
     const twins = edges.slice(0, index).filter((other) => other.source === edge.source && other.target === edge.target);
     return arrow(edge, corner(edge.source), corner(edge.target), twins.length);
@@ -105,7 +107,8 @@ function groupDiagram(edges) {
     const style = `left: ${corner(id).x}px; top: ${corner(id).y}px; width: ${NODE.width}px; height: ${NODE.height}px`;
     return html("button.node", { style, "data-feature": id, onclick: () => go({ feature: id }) }, featureName(id));
   });
-  return html("div.group", html("div", svg("svg", { width, height }, arrows), nodes));
+  const zoom = Math.max(0.65, Math.min(1, (byId("graph").clientWidth - 40) / width)); // beyond that, it scrolls
+  return html("div.group", html("div", { style: `zoom: ${zoom}` }, svg("svg", { width, height }, arrows), nodes));
 }
 
 function edgeGraph(edges) {
