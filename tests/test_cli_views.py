@@ -40,7 +40,7 @@ TESTED = [
     for edge, verdict in zip(LABELLED, ("pass", "fail", None), strict=True)
 ]
 FAINT = results.Feature(7, AWKWARD, 3, 0, 1.0, [], [])
-PROBED = results.ProbeResult(RUN, LABELLED, DIRECTION, [FAINT], 50, 3.0, "held-out text", 9.0)
+PROBED = results.ProbeResult(RUN, LABELLED, DIRECTION, [], [FAINT], 50, 3.0, "held-out text", 9.0)
 EVALUATED = results.EvalResult(
     **{field.name: 0.25 for field in fields(results.EvalResult)}
     | {"path": RUN, "edges": TESTED * 30, "direction": DIRECTION, "tokens": 5000, "documents": 40}

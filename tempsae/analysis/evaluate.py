@@ -28,7 +28,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     others = [Run(path) for path in settings.against]  # type: ignore[union-attr]
     for other in others:
         evidence.require_comparable(run, other)
-    if not run.training_codes.paths:
+    if "world" in run.manifest["settings"]:
         raise InputError(
             f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json."
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy.special import stdtr, stdtrit
 from torch import Tensor
 
 from tempsae import devices, progress
@@ -47,10 +47,12 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
 def judge(edge: Edge, differences: np.ndarray, error_rate: float, tests: int) -> None:
     """A paired t test with Bonferroni's correction. To pass, the interval must lie on the weight's side of 0."""
     mean, error = differences.mean(), differences.std(ddof=1) / len(differences) ** 0.5
-    student = stats.t(len(differences) - 1)
-    margin = student.isf(error_rate / tests / 2) * error
+    freedom = len(differences) - 1
+    margin = -stdtrit(freedom, error_rate / tests / 2) * error
     edge.effect, edge.effect_low, edge.effect_high = float(mean), float(mean - margin), float(mean + margin)
-    edge.p_value = float(min(1.0, 2 * tests * student.sf(np.sign(edge.weight) * mean / max(error, 1e-30))))
+    edge.p_value = float(
+        min(1.0, 2 * tests * stdtr(freedom, -np.sign(edge.weight) * mean / max(error, 1e-30)))
+    )
     edge.verdict = "pass" if edge.p_value < error_rate else "fail"
 
 

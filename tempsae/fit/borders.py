@@ -9,7 +9,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from tempsae.fit.lag_sums import dense
@@ -23,20 +22,22 @@ class Borders:
         self._tau = tau
 
     @cached_property
-    def _lookup(self) -> tuple[np.ndarray, sparse.csc_array]:
-        """[lag, token] border rows, and the codes by feature, both for just the tokens that reach one."""
-        rows = _border_rows(self._codes, self._tau)
-        near = np.flatnonzero((rows >= 0).any(0))
-        return np.ascontiguousarray(rows[:, near]), self._codes.z[near].tocsc()
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """The border rows' matrix by column, as starts [lag, feature], rows and values, and its height."""
+        z, rows = self._codes.z, _border_rows(self._codes, self._tau)
+        ends = np.cumsum((rows >= 0) @ np.diff(z.indptr).astype(np.int64))
+        starts = np.zeros((len(rows), z.shape[1] + 1), np.int64)
+        starts[1:, 0] = ends[:-1]
+        found, values = np.empty(ends[-1], np.uint32), np.empty(ends[-1], np.float32)
+        spread(_sort, len(rows), z.indptr, z.indices, z.data, rows, starts, found, values)
+        return starts, found, values, int(rows.max()) + 1
 
     def subtract(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
         """Correct [targets, W, W] Gram matrices of the columns (source, lag), where both are [targets, W]."""
         if not gram.is_cpu or self._codes.crowded:
             self.subtract_plain(gram, source, lag)
             return
-        rows, z = self._lookup
-        count = rows.max(initial=-1) + 1
-        spread(_subtract, len(gram), z.indptr, z.indices, z.data, rows, count, source, lag, gram, pieces=8)
+        spread(_subtract, len(gram), *self._columns, source, lag, gram, pieces=8)
 
     def subtract_plain(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
         for piece in self._codes.pieces(8192):
@@ -65,39 +66,65 @@ def _border_rows(codes: Codes, tau: int) -> np.ndarray:
 
 
 @kernel
+def _sort(
+    start: int,
+    stop: int,
+    token_starts: np.ndarray,
+    features: np.ndarray,
+    data: np.ndarray,
+    rows: np.ndarray,
+    starts: np.ndarray,
+    found: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    for lag in range(start, stop):
+        place = np.zeros(starts.shape[1] - 1, np.int64)
+        for t in range(rows.shape[1]):
+            if rows[lag, t] >= 0:
+                for entry in range(token_starts[t], token_starts[t + 1]):
+                    place[features[entry]] += 1
+        for j in range(len(place)):
+            starts[lag, j + 1], place[j] = starts[lag, j] + place[j], starts[lag, j]
+        for t in range(rows.shape[1]):
+            if rows[lag, t] >= 0:
+                for entry in range(token_starts[t], token_starts[t + 1]):
+                    j = features[entry]
+                    found[place[j]], values[place[j]] = rows[lag, t], data[entry]
+                    place[j] += 1
+
+
+@kernel
 def _subtract(
     start: int,
     stop: int,
     starts: np.ndarray,
-    tokens: np.ndarray,
-    values: np.ndarray,
     rows: np.ndarray,
-    count: int,
+    values: np.ndarray,
+    height: int,
     source: np.ndarray,
     lag: np.ndarray,
     gram: np.ndarray,
 ) -> None:
     # Each border row keeps a list of the columns seen so far that are non-zero in it.
     width = source.shape[1]
-    filled = np.empty(count, np.int32)
-    slots, seen = np.empty((count, width), np.uint16), np.empty((count, width), np.float32)
+    filled = np.empty(height, np.uint16)
+    slots, seen = np.empty((width, height), np.uint16), np.empty((width, height), np.float32)
     share = np.empty(width, np.float32)
     for target in range(start, stop):
         filled[:] = 0
         for a in range(width):
-            if lag[target, a] == 0:  # a border row has no codes of its own
-                continue
-            j, row_of = source[target, a], rows[lag[target, a]]
-            share[: a + 1] = 0
-            for entry in range(np.uint64(starts[j]), np.uint64(starts[j + 1])):
-                row = row_of[np.uint32(tokens[entry])]
-                if row >= 0:
-                    value, size = values[entry], filled[row]
-                    slots[row, size], seen[row, size] = a, value
-                    filled[row] = size + 1
-                    for b in range(size + 1):
-                        share[slots[row, b]] += value * seen[row, b]
-            gram[target, a, a] -= share[a]
+            j, column_starts = source[target, a], starts[lag[target, a]]
+            share[:a] = 0
+            square = np.float32(0)
+            for entry in range(np.uint64(column_starts[j]), np.uint64(column_starts[j + 1])):
+                row, value = rows[entry], values[entry]
+                size = filled[row]
+                for b in range(np.uint64(size)):
+                    share[slots[b, row]] += value * seen[b, row]
+                slots[size, row], seen[size, row] = a, value
+                filled[row] = size + 1
+                square += value * value
+            gram[target, a, a] -= square
             for b in range(a):
                 gram[target, a, b] -= share[b]
                 gram[target, b, a] -= share[b]

@@ -10,11 +10,14 @@ from tempsae.activations.batch import Batch
 from tempsae.fit import upkeep
 from tempsae.fit.feed import Feed
 from tempsae.fit.plan import Plan
+from tempsae.fit.recycling import Sample, recycle, retire_copies
+from tempsae.model.codes import Codes
 from tempsae.model.objective import Objective, Terms
 from tempsae.ranks import Ranks
 
 _SAMPLE_TOKENS = 16_384
 _UPKEEP_TOKENS = 262_144  # between refreshes of the active set, or 64 steps if that is longer
+_UPKEEP_SHARE = 0.8  # of the steps; a later change would have no time to settle
 _DEAD_AFTER = 500  # times the average feature's wait between firings
 _RELATIONS_LR = 0.02  # a weight of B or M is near 1 at any width
 
@@ -87,29 +90,42 @@ class Trainer:
     def _upkeep(self) -> None:
         """Each rank does the same work on the same sample, and then all take the leader's result."""
         plan, model, step = self.plan, self.model, self.step
-        interval = min(max(64, _UPKEEP_TOKENS // plan.batch_size), max(8, plan.steps // 8))
+        interval = min(max(64, _UPKEEP_TOKENS // plan.batch_size), max(8, plan.steps // 12))
         if step % interval:
             return
         generator = torch.Generator().manual_seed(
             int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0])
         )
-        sample_tokens = min(_SAMPLE_TOKENS, max(4096, plan.tokens // 64))
+        sample_tokens = min(_SAMPLE_TOKENS, max(2048, interval * plan.batch_size // 12))
         if step == 0:
             upkeep.initialise(model, self._feed.sample(step, _SAMPLE_TOKENS), generator)
-        elif model.relates and step < 0.9 * plan.steps:  # a later pair would have no time to learn its weight
-            model.order[:], targets = upkeep.choose_active_set(model, self._feed.sample(step, sample_tokens))
+        elif step < _UPKEEP_SHARE * plan.steps:
+            sample = Sample.of(model, self._feed.sample(step, sample_tokens))
+            if model.relates:
+                self._refresh(sample.codes)
             if plan.topk:
-                upkeep.move_slots(model.targets, targets, [model.relations, *self._moments(model.relations)])
-                model.targets[:] = targets
-        if plan.topk and step < 0.8 * plan.steps and len(dead := self.dead.nonzero()[:, 0]):
-            dead = upkeep.revive(model, dead, self._feed.sample(step, sample_tokens // 2), generator)
-            self._idle[dead] = 0
-            model.relations[:, dead] = 0
-            for parameter in (model.W_enc, model.b_enc, model.W_dec):
-                first, second = self._moments(parameter)
-                first[dead], second[dead] = 0, second.mean()
+                last = step + interval >= _UPKEEP_SHARE * plan.steps
+                self._forget(
+                    retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator)
+                )
         model.constrain()
         self._ranks.agree(*self.state().values())
+
+    def _refresh(self, codes: Codes) -> None:
+        model = self.model
+        model.order[:], targets = upkeep.choose_active_set(model, codes)
+        if model.k:
+            upkeep.move_slots(model.targets, targets, [model.relations, *self._moments(model.relations)])
+            model.targets[:] = targets
+
+    def _forget(self, features: Tensor) -> None:
+        """Drop what was learnt about features that have been replaced."""
+        model = self.model
+        self._idle[features] = 0
+        model.relations[:, features] = 0
+        for parameter in (model.W_enc, model.b_enc, model.W_dec):
+            first, second = self._moments(parameter)
+            first[features], second[features] = 0, second.mean()
 
     def _moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
         return self._adam.state[parameter]["exp_avg"], self._adam.state[parameter]["exp_avg_sq"]

@@ -114,6 +114,7 @@ def _recorder(
         quiet = wandb.Settings(silent=True, console="off")
         remote = wandb.init(
             project=project,
+            dir=folder,
             name=folder.name,
             id=identity,
             resume="allow",

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tempsae import devices, progress
 from tempsae.artifacts import room
+from tempsae.fit import gathering
 from tempsae.fit.borders import Borders
 from tempsae.fit.lag_sums import add_lag_sums
 from tempsae.model.codes import Codes
@@ -21,7 +22,8 @@ from tempsae.model.relations import Usage
 from tempsae.ranks import ALONE, Ranks
 
 TABLE_BYTES = 4 << 30  # larger lag sums are not kept, but computed again from the codes, a block at a time
-BLOCK_BYTES = 1 << 27
+BLOCK_BYTES = 1 << 29
+SLAB_BYTES = 24 << 20  # small enough to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Moments:
         self.lag_means = (self._sums.diagonal(dim1=1, dim2=2) / self.pairs).T.contiguous()  # [tau + 1, n]
         self._later_means = (self._sums[:, 0] / self.pairs).T.contiguous()
         self._table = self._lag_sums(0, n, 1) if _table_bytes(n, tau, device) else None
-        self._block = max(1, BLOCK_BYTES * (1 if self._table is not None else 4) // (4 * (2 * tau + 1) * n))
+        self._block = n if self._table is not None else max(1, BLOCK_BYTES // (4 * (tau + 1) * n))
 
     def _lag_sums(self, first: int, count: int, direction: int) -> Tensor:
         sums = torch.zeros(min(count, self.n - first), self.tau + 1, self.n, device=self.device)
@@ -77,23 +79,23 @@ class Moments:
 
     def slabs(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """For each block J of features, centred sums [s, tau + delta, j] of z_t[j] z_{t+delta}[features[s]]."""
-        tau = self.tau
         early, late = self.lag_means, self._later_means * self.pairs[:, None]
         of_features = torch.cat([early[1:].flip(0), late])[:, features].T[:, :, None]
         of_sources = torch.cat([late[1:].flip(0), early])
+        step = max(1, SLAB_BYTES // (4 * (2 * self.tau + 1) * self.n))
         for first in range(0, self.n, self._block):
-            block = slice(first, min(first + self._block, self.n))
-            slab = torch.empty(len(features), 2 * tau + 1, block.stop - first, device=self.device)
             if self._table is None:
                 ahead = self._lag_sums(first, self._block, 1)
                 behind = self._lag_sums(first, self._block, -1).permute(2, 1, 0)
-                progress.step("Refit: checking a block at a time", block.stop, self.n)
+                progress.step("Refit: checking a block at a time", first + len(ahead), self.n)
             else:
-                ahead, behind = self._table[block], self._table[:, :, block]
-            for delta in range(tau + 1):
-                slab[:, tau - delta] = behind[:, delta].index_select(0, features)
-                slab[:, tau + delta] = ahead[:, delta].T.contiguous().index_select(0, features)
-            yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
+                ahead = behind = self._table
+            for start in range(0, len(ahead), step):
+                slab = gathering.slab(
+                    ahead[start : start + step], behind[:, :, start : start + step], features
+                )
+                block = slice(first + start, first + start + slab.shape[2])
+                yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
 
     def grams(self, groups: Sequence[Columns]) -> list[Tensor]:
         """The exact [targets, W, W] Gram matrices of each group's columns."""
@@ -106,28 +108,16 @@ class Moments:
                 borders.subtract(gram, group.source, group.lag)
         for gram in grams:
             self._ranks.sum(gram)
-        step = self.n if self._table is not None else 2 * self._block
-        for first in range(0, self.n, step):
-            sums = self._lag_sums(first, step, 1) if self._table is None else self._table
+        for first in range(0, self.n, self._block):
+            sums = self._lag_sums(first, self._block, 1) if self._table is None else self._table
             for group, gram in zip(groups, grams, strict=True):
-                target, slot = ((group.source >= first) & (group.source < first + step)).nonzero(
-                    as_tuple=True
-                )
-                delta = (group.lag[target, slot, None] - group.lag[target]).clamp(min=0)
-                gram[target, slot] += sums[
-                    group.source[target, slot, None] - first, delta, group.source[target]
-                ]
+                gathering.gather(gram, sums, first, group.source, group.lag)
+            if self._table is None:
+                progress.step("Refit: gathering a block at a time", first + len(sums), self.n)
         for group, gram in zip(groups, grams, strict=True):
-            self._finish(gram, group)
+            mean, sums = self.lag_means[group.lag, group.source], self._sums[group.source, group.lag]
+            gathering.centre(gram, mean, sums, self.rows, group.lag)
         return grams
-
-    def _finish(self, gram: Tensor, columns: Columns) -> None:
-        """Mirror the entries that were gathered with the longer lag first, and centre."""
-        source, one, other = columns.source, columns.lag[:, :, None], columns.lag[:, None, :]
-        mean = self.lag_means[columns.lag, source]
-        cross = self._sums[source[:, :, None], one, other] * mean[:, None, :]
-        both = self.rows[one, other] * mean[:, :, None] * mean[:, None, :]
-        gram.copy_(torch.where(one >= other, gram, gram.mT) - cross - cross.mT + both)
 
 
 def _add_border_means(codes: Codes, rows: np.ndarray, sums: np.ndarray) -> None:

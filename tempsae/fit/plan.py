@@ -7,9 +7,9 @@ from typing import Self
 from tempsae.settings.fitting import TrainSettings
 
 FEATURES_PER_DIMENSION = 4
-_LEAST_TOKENS = 3_000_000  # a small store is repeated to reach this,
+_LEAST_TOKENS = 2_000_000  # a small store is repeated to reach this,
 _MOST_EPOCHS = 12  # but no more often than this
-_LEAST_STEPS = 2000  # a short run takes smaller batches to reach this
+_LEAST_STEPS = 1500  # a short run takes smaller batches to reach this
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
             alpha=settings.alpha,
             beta=settings.beta,
             gamma=settings.gamma,
-            lr=settings.lr or 0.05 / width**0.5,
+            lr=settings.lr or 0.1 / width**0.5,
             weight_decay=settings.weight_decay,
             tokens=tokens,
             batch_size=min(batch_size, tokens),

@@ -21,22 +21,20 @@ from tempsae import progress
 from tempsae.fit import lasso
 from tempsae.fit.moments import Columns, Moments
 from tempsae.model.relations import Edges, Relations
+from tempsae.model.rows import top_indices
 
 COINCIDENCES = 3.0
-ROUNDS = 16
-NEW_COLUMNS = 96  # the most that join a working set in one round
-# The check outside a working set scales the lag sums in place of correcting their borders, so it leaves a
-# margin. These are shares of the penalty: a column above SETTLED calls for another round; one above NEAR joins it.
-SETTLED = 0.95
-NEAR = 0.7
+ROUNDS = 24
+NEW_COLUMNS = 64  # the most that join a working set in one round
+NEAR = 0.75  # a column joins the working set at this share of the level that calls for another round
 _GROUP = 256
 
 Sources = Literal["all", "delayed", "own"]
 
 
 def default_penalty(tokens: int) -> float:
-    """Five standard errors of a correlation, and never less than 0.01."""
-    return max(0.01, 5 / max(tokens, 1) ** 0.5)
+    """Five standard errors of a correlation, and never less than 0.02: weaker edges are many, and cost more than they tell."""
+    return max(0.02, 5 / max(tokens, 1) ** 0.5)
 
 
 @dataclass
@@ -79,6 +77,9 @@ class _Problem:
         self.sd = torch.from_numpy(np.where(usage.sd > 0, usage.sd, np.inf)).float().to(device)
         self.rarity = torch.from_numpy(np.maximum(usage.effective_count, 1) ** -0.5).float().to(device)
         self.by_lag = penalty * (moments.pairs / max(usage.tokens, 1)).sqrt()
+        # Outside the working sets, the gradient comes from lag sums that are scaled for their borders and not
+        # corrected. So the check leaves a margin below the penalty, which is wider where borders are common.
+        self.settled = min(0.95, (1 + float(moments.pairs[-1] / moments.pairs[0])) / 2)
         self.lags = torch.arange(moments.tau + 1, device=device)
 
     def penalty(self, target: Tensor, source: Tensor, lag: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ class _Problem:
             if not len(targets):
                 break
             score, column = self.screen(sets, targets)
-            unsettled = score[:, 0] > SETTLED
+            unsettled = score[:, 0] > self.settled
             targets, score, column = targets[unsettled], score[unsettled], column[unsettled]
             progress.step("Refit: features settled", self.n - len(targets), self.n, f"round {number + 1}")
             if not len(targets):
@@ -106,15 +107,17 @@ class _Problem:
             if number == ROUNDS:
                 progress.warn(
                     f"The refit did not settle for {len(targets)} features: a column left out reaches "
-                    f"{score.max():.2f} times its penalty, where 1 is the limit. Raise --refit-penalty."
+                    f"{score.max():.2f} times its penalty, and {self.settled:.2f} is the aim. Raise --refit-penalty."
                 )
                 break
-            row, slot = (score > NEAR).nonzero(as_tuple=True)
+            row, slot = (score > NEAR * self.settled).nonzero(as_tuple=True)
             new = _Sets(targets[row], column[row, slot], torch.zeros_like(row, dtype=torch.float32))
             busy = torch.isin(sets.target, targets)
             solved, slack = self.solve(_Sets.joined(sets.take(busy), new), targets)
             # The first rounds let in many redundant columns. Later sets only grow, so the rounds cannot cycle.
-            sets = _Sets.joined(sets.take(~busy), solved.take(slack > NEAR / 2) if number < 3 else solved)
+            sets = _Sets.joined(
+                sets.take(~busy), solved.take(slack > self.settled / 3) if number < 3 else solved
+            )
         return sets
 
     def screen(self, sets: _Sets, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,7 +149,9 @@ class _Problem:
             score[:, 0] *= self.order[source] < self.order[targets, None]
             inside = (sets.column % n >= block.start) & (sets.column % n < block.stop)
             score[member_row[inside], sets.column[inside] // n, sets.column[inside] % n - block.start] = 0
-            found, where = score.flatten(1).topk(min(NEW_COLUMNS, score[0].numel()), sorted=False)
+            score = score.flatten(1)
+            where = top_indices(score, min(NEW_COLUMNS, score.shape[1]))
+            found = score.gather(1, where)
             column = where // len(source) * n + source[where % len(source)]
             best, where = torch.cat([best, found], 1).topk(NEW_COLUMNS)
             best_column = torch.cat([best_column, column], 1).gather(1, where)

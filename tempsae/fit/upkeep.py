@@ -1,4 +1,4 @@
-"""What stage 1 does between gradient steps: start the features, revive dead ones, and choose the active set."""
+"""What stage 1 does between gradient steps: start the features, and choose the active set."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tempsae.model.codes import Codes
 from tempsae.model.objective import Objective
 from tempsae.model.relations import Usage
 
-_COUNT_BYTES = 1 << 25
+_COUNT_BYTES = 24 << 20
 
 
 @torch.no_grad()
@@ -34,29 +34,10 @@ def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Gener
 
 
 @torch.no_grad()
-def revive(model: Objective, dead: Tensor, sample: Iterable[Batch], generator: torch.Generator) -> Tensor:
-    """Point dead features at what the dictionary most fails to explain. Returns those that it moved."""
-    dictionary = model.dictionary()
-    pieces = (batch.activations[batch.mask] for batch in sample)
-    error = torch.cat([x - dictionary.decode(dictionary.encode(x)) for x in pieces])
-    size = error.norm(dim=1).double().cpu()
-    dead = dead[: int((size > 0).sum())]
-    if len(dead):
-        chosen = torch.multinomial(
-            (size / size.max()) ** 4 + 1e-300 * (size > 0), len(dead), generator=generator
-        )
-        model.W_dec[dead] = torch.nn.functional.normalize(error[chosen.to(error.device)], dim=1)
-        model.W_enc[dead] = model.W_dec[dead] * model.W_enc.norm(dim=1).median()
-        model.b_enc[dead] = model.b_enc.median()
-    return dead
-
-
-@torch.no_grad()
-def choose_active_set(model: Objective, sample: Iterable[Batch]) -> tuple[Tensor, Tensor]:
+def choose_active_set(model: Objective, codes: Codes) -> tuple[Tensor, Tensor]:
     """M's order, and for each source and lag the features that most often follow it there."""
-    dictionary, device = model.dictionary(), model.W_dec.device
+    device = model.W_dec.device
     lags, n, slots = model.targets.shape
-    codes = Codes.joined([Codes.of(batch, dictionary) for batch in sample])
     order = torch.from_numpy(Usage.of([codes], n).order()).to(device)
     targets = torch.empty_like(model.targets)
     if slots:

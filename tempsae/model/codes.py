@@ -51,6 +51,14 @@ class Codes:
             )
         return cls(sparse.csr_array((data, indices, starts), shape=(len(starts) - 1, n)), *columns)
 
+    def validate(self) -> None:
+        """Raise ValueError unless every index is in range. The compiled kernels take that on trust."""
+        self.z.check_format()
+        steps = np.diff(self.position, prepend=-1)
+        sizes = {len(getattr(self, name)) for name in _PER_TOKEN}
+        if sizes != {self.z.shape[0]} or ((steps != 1) & (self.position != 0)).any():
+            raise ValueError("its positions do not count its tokens")
+
     def arrays(self) -> dict[str, np.ndarray]:
         matrix = {"values": self.z.data, "features": self.z.indices, "starts": self.z.indptr}
         return matrix | {name: getattr(self, name) for name in _PER_TOKEN}

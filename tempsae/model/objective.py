@@ -63,16 +63,19 @@ class Objective(nn.Module):
         """u, with masked rows at zero."""
         return (batch.activations - self.mean).mul_((batch.mask / self.scale)[:, None])
 
+    def autoencode(self, u: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes' features and values, [N, k] and zero at masked tokens, and their decoding without b_dec."""
+        if not self.k:
+            z = nn.functional.linear(u, self.W_enc, self.b_enc) * mask[:, None]
+            return torch.arange(z.shape[1], device=z.device).expand_as(z), z, z @ self.W_dec
+        values, indices = rows.TopK.apply(u, self.W_enc, self.b_enc, self.k)
+        z = values.relu() * mask[:, None]
+        return indices, z, rows.Decode.apply(indices, z, self.W_dec)
+
     def forward(self, batch: Batch, used: Tensor, share: float = 1.0) -> Terms:
         """`used` counts the used tokens of the whole step. Of the penalty on B and M, this batch bears `share`."""
         u, keep = self.normalise(batch), batch.mask[:, None]
-        if self.k:
-            values, indices = rows.TopK.apply(u, self.W_enc, self.b_enc, self.k)
-            z = values.relu() * keep
-            decoded = rows.Decode.apply(indices, z, self.W_dec)
-        else:
-            z = nn.functional.linear(u, self.W_enc, self.b_enc) * keep
-            decoded = z @ self.W_dec
+        indices, z, decoded = self.autoencode(u, batch.mask)
         code_l1 = z.abs().sum()
         if not self.relates:
             noise_l1 = code_l1

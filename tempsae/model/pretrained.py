@@ -120,7 +120,7 @@ def _same_model(one: str, other: str) -> bool:
     return one.lower() == other.lower()
 
 
-def _release(name: str) -> tuple[str, str] | None:
+def registered(name: str) -> tuple[str, str] | None:
     """The release and id, checked against SAELens's registry, or None for a folder."""
     if Path(name).is_dir():
         for needed in ("cfg.json", "sae_weights.safetensors"):
@@ -142,7 +142,7 @@ def _release(name: str) -> tuple[str, str] | None:
 
 def describe(name: str) -> Description:
     """Read an SAE's configuration, and refuse what tempsae cannot reproduce."""
-    release = _release(name)
+    release = registered(name)
     from sae_lens.loading import pretrained_sae_loaders as loaders
 
     with hub.fetching(f"the SAE {name}"):
@@ -205,7 +205,7 @@ def load(name: str) -> Dictionary:
     """The SAE's weights, in float32. Call `describe` first, which checks them."""
     from sae_lens import SAE
 
-    release = _release(name)
+    release = registered(name)
     with hub.fetching(f"the SAE {name}"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # its advice on loading the model, which `describe` follows
         sae = SAE.from_pretrained(*release) if release else SAE.load_from_disk(name, dtype="float32")

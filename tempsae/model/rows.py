@@ -52,13 +52,15 @@ def _top_indices(start: int, stop: int, pre: np.ndarray, out: np.ndarray) -> Non
                 for j in range(lane, n, _LANES):
                     found[count], values[count] = j, row[j]
                     count += row[j] >= floor
-        out[t] = np.arange(k)  # stands only if NaNs leave fewer than k
+        for a in range(k):
+            out[t, a], best[a] = a, -np.inf  # stands only if NaNs leave fewer than k
         for a in range(count):
-            rank = _at_least(values[:a], values[a])
-            for b in range(a + 1, count):
-                rank += values[b] > values[a]
-            if rank < k:
-                out[t, rank] = found[a]
+            if values[a] > best[k - 1]:
+                place = min(a, k - 1)
+                while place and values[a] > best[place - 1]:
+                    out[t, place], best[place] = out[t, place - 1], best[place - 1]
+                    place -= 1
+                out[t, place], best[place] = found[a], values[a]
 
 
 @kernel
@@ -111,7 +113,7 @@ def _sample(
 
 
 def _autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda)
+    return torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda)
 
 
 class TopK(torch.autograd.Function):

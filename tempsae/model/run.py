@@ -16,7 +16,7 @@ from tempsae.activations.site import Site
 from tempsae.activations.store import site_of
 from tempsae.artifacts import files, folders
 from tempsae.errors import InputError
-from tempsae.model.codes import CodeFiles
+from tempsae.model.codes import CodeFiles, Codes
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.relations import Relations
 from tempsae.settings.base import Location
@@ -103,6 +103,10 @@ class Run:
         codes = CodeFiles([files.inside(self.path, name) for name in seals], self.manifest["features"])
         for path, seal in zip(codes.paths, seals.values(), strict=True):
             files.check_content(path, seal)
+            try:
+                Codes.read(path, codes.n).validate()
+            except ValueError as error:
+                raise files.damaged(path, f"it does not hold codes ({error})") from error
         return codes
 
     def require_site(self, command: str) -> Site:

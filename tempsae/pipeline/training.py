@@ -124,9 +124,7 @@ def _identity(
     else:
         identity |= {f"stream.{name}": value for name, value in source.settings.items()}
     if frozen:
-        if (settings.keep or 0) > latents:
-            raise InputError(f"--keep {settings.keep} is above the SAE's {latents} features. Lower it.")
-        digest = xxhash.xxh3_64(f"{frozen.activation} {frozen.k}")
+        digest = xxhash.xxh3_64(f"{frozen.activation} {frozen.k}".encode())
         for array in frozen.arrays().values():
             digest.update(array)
         identity["sae"] = digest.hexdigest()

@@ -19,7 +19,12 @@ class SynthSettings(Settings):
     solver: Annotated[Literal["ica", "adam"], About("Our solver, or the paper's training.")] = "ica"
     min_mcc: Annotated[
         float | None,
-        About("Fail below this MCC. By default 0.99 for --solver ica.", least=0, most=1, incidental=True),
+        About(
+            "Fail below this MCC. By default 0.99 for ica, and 0.9 in the sparse world.",
+            least=0,
+            most=1,
+            incidental=True,
+        ),
     ] = None
     world: Annotated[
         Literal["square", "sparse"],

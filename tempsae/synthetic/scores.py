@@ -24,6 +24,16 @@ class Match:
         """An estimated B or M, [..., n, n], in the truth's order and units."""
         return matrix[..., self.index[:, None], self.index] * self.scale / self.scale[:, None]
 
+    def estimate(self, mixing: Tensor, b: Tensor, m: Tensor) -> dict[str, Tensor]:
+        """What is saved of an estimate, given its [d, n] mixing as found and its relations as matched."""
+        return {
+            "A": mixing[:, self.index] * self.scale,
+            "B": b,
+            "M": m,
+            "feature": self.index,
+            "scale": self.scale,
+        }
+
 
 def match(truth: Tensor, estimate: Tensor) -> Match:
     """Pair the columns of two [samples, n] arrays for the greatest total of absolute Pearson correlations."""

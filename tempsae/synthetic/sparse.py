@@ -5,19 +5,10 @@ source fires, then with some chance its target fires `lag` tokens later, at the 
 draw. So the edge's weight in the model is that chance.
 """
 
-import tempfile
-import time
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-
-from tempsae.activations.from_array import ArrayFile
-from tempsae.activations.store import Store
-from tempsae.fit.solvers import Fitting
-from tempsae.ranks import ALONE
-from tempsae.settings.fitting import TrainSettings
 
 POSITIONS = 64
 TAU = 12
@@ -38,7 +29,9 @@ class SparseWorld:
         ends = generator.permutation(n)[: 2 * len(lags)].reshape(-1, 2).tolist()
         chances = generator.uniform(0.55, 0.9, len(lags)).tolist()
         triggers = [(*pair, lag, chance) for pair, lag, chance in zip(ends, lags, chances, strict=True)]
-        return cls((directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.float32), triggers)
+        return cls(
+            (directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.float32), triggers
+        )
 
     def codes(self, sequences: int, generator: np.random.Generator) -> np.ndarray:
         """[sequences, POSITIONS, n]."""
@@ -48,7 +41,9 @@ class SparseWorld:
         z.flat[cells] = generator.uniform(0.5, 1.5, len(cells))
         for source, target, lag, chance in self.triggers:
             cause = z[:, : POSITIONS - lag, source]
-            z[:, lag:, target] += cause * (generator.random(cause.shape) < chance) * generator.uniform(0.5, 1.5, cause.shape)
+            z[:, lag:, target] += (
+                cause * (generator.random(cause.shape) < chance) * generator.uniform(0.5, 1.5, cause.shape)
+            )
         return z
 
     def matrices(self) -> torch.Tensor:

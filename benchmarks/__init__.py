@@ -1,0 +1,1 @@
+"""Each stage beside its peer and its floor. Run `python -m benchmarks --help`."""
