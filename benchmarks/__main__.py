@@ -24,15 +24,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="run just these parts")
     parser.add_argument("--device", help="cpu or cuda; by default CUDA where there is one")
-    parser.add_argument(
-        "--data", action="append", default=[], help="text, as for extract; by default the built-in"
-    )
-    parser.add_argument(
-        "--store", type=Path, help="a store of pythia-160m-deduped block 8, to save extracting one"
-    )
-    parser.add_argument(
-        "--scale", type=float, help="multiplies every length; by default 1 on a CPU and 20 on a GPU"
-    )
+    parser.add_argument("--data", action="append", default=[], help="text, as for extract; by default the built-in")
+    parser.add_argument("--store", type=Path, help="a store of pythia-160m-deduped block 8, to save extracting one")
+    parser.add_argument("--scale", type=float, help="multiplies every length; by default 1 on a CPU and 20 on a GPU")
     options = parser.parse_args()
     device, parts, console = devices.choose(options.device), options.only or PARTS, Console()
     scale = options.scale or (1 if device.type == "cpu" else 20)
@@ -47,9 +41,7 @@ def main() -> None:
             "lags": lambda: lags.measure(device),
             "scaling": lambda: scaling.measure(options.data, int(70_000 * scale), scratch, device),
         }
-        table = Table(
-            "Stage", "tokens/s", "Against", "tokens/s", "Ratio", "Aim", "Peak GB", "Remarks", box=None
-        )
+        table = Table("Stage", "tokens/s", "Against", "tokens/s", "Ratio", "Aim", "Peak GB", "Remarks", box=None)
         for part in parts:
             console.print(f"Measuring {part} on {device}, with {torch.get_num_threads()} threads.")
             for row in measures[part]():

@@ -14,9 +14,7 @@ FEATURES, ACTIVE, TAU, TOKENS = 2034, 40, 20, 32_768
 
 
 def measure(device: torch.device) -> Iterator[Row]:
-    z = sparse.random_array(
-        (TOKENS, FEATURES), density=ACTIVE / FEATURES, format="csr", dtype=np.float32, rng=0
-    )
+    z = sparse.random_array((TOKENS, FEATURES), density=ACTIVE / FEATURES, format="csr", dtype=np.float32, rng=0)
     row = np.arange(TOKENS, dtype=np.int32)
     codes = Codes(z, np.ones(TOKENS, bool), row % 128, row * 0, row // 128)
     ours, theirs = (

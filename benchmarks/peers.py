@@ -17,9 +17,7 @@ def sparsify(batches: Iterator[Tensor], plan: Plan, width: int, device: torch.de
     from sparsify.sign_sgd import SignSGD
 
     sae = SparseCoder(width, SparseCoderConfig(num_latents=plan.latents, k=plan.topk), device)
-    optimiser = ScheduleFreeWrapper(
-        SignSGD(sae.parameters(), lr=5e-3 / (plan.latents / 2**14) ** 0.5), momentum=0.95
-    )
+    optimiser = ScheduleFreeWrapper(SignSGD(sae.parameters(), lr=5e-3 / (plan.latents / 2**14) ** 0.5), momentum=0.95)
     optimiser.train()
     for step, x in enumerate(batches):
         if step == 0:

@@ -20,14 +20,10 @@ def measure(store: Path, data: list[str], tokens: int, scratch: Path, device: to
     extracted, peak = apart(call, "extract", options)
     hooked = apart(_plain_hook, site.model, site.layer, device).value
     yield Row("extract", extracted.tokens_per_second, "a plain hook, full batches", hooked, 0.9, peak)
-    run = tempsae.train(
-        store, tokens="100k", refit_tokens="30k", tau=5, out=scratch / "run", device=str(device)
-    ).path
+    run = tempsae.train(store, tokens=100_000, refit_tokens=30_000, tau=5, out=scratch / "run", device=str(device)).path
     options = common | {"run": run, "data": data or [str(Path(torch.nn.__file__).parent / "modules/*.py")]}
     probed, peak = apart(call, "probe", options | {"prompts": len(Store(extracted.path))})
-    yield Row(
-        "probe on fresh text", probed.tokens_per_second, "extract", extracted.tokens_per_second, 0.85, peak
-    )
+    yield Row("probe on fresh text", probed.tokens_per_second, "extract", extracted.tokens_per_second, 0.85, peak)
 
 
 def call(command: str, options: dict[str, Any]) -> Any:

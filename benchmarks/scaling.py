@@ -22,9 +22,7 @@ def measure(data: list[str], tokens: int, scratch: Path, device: torch.device) -
         "probe": [{"run": runs[tokens], "store": stores[10 * tokens], "prompts": n // 128} for n in counts],
     }
     for command, both in sizes.items():
-        (short, small), (long, large) = (
-            apart(_timed, command, one | {"device": str(device)}) for one in both
-        )
+        (short, small), (long, large) = (apart(_timed, command, one | {"device": str(device)}) for one in both)
         remark = f"{long / short:.1f} times the time, {large / small:.2f} times the memory"
         yield Row(
             f"{command}, {10 * tokens:,} tokens",

@@ -26,9 +26,8 @@ def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     width = Store(store).width
     x, weight = torch.randn(BATCH, width, device=device), torch.randn(LATENTS, width, device=device)
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-        plain, ours = (
-            rate(lambda f=f: f(x, weight), BATCH) for f in (torch.nn.functional.linear, devices.linear)
-        )  # type: ignore[misc]
+        plain = rate(lambda: x @ weight.T, BATCH)
+        ours = rate(lambda: devices.linear(x, weight), BATCH)
     floor = max(plain, ours)
     flops = floor * 2 * width * LATENTS
     (joint, _), peak = apart(_train, "tempsae", store, tokens, 0.1, device)
@@ -63,9 +62,7 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
         feed = Feed(store, parts.training, plan, device, ALONE)
         if who != "tempsae":
             torch.manual_seed(0)
-            return PEERS[who](
-                (batch.activations[batch.mask] for batch in feed.batches(0)), plan, store.width, device
-            )
+            return PEERS[who]((batch.activations[batch.mask] for batch in feed.batches(0)), plan, store.width, device)
         trainer = Trainer(plan, store.width, feed, device, ALONE)
         for _ in trainer.run():
             pass
@@ -79,6 +76,4 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
     held_out = store.read(first_tokens(store, parts.held_out, 8192)).to(device)
     with torch.no_grad():
         x = held_out.activations[held_out.mask]
-        return tokens / seconds, float(
-            1 - (x - reconstruct(x)).square().sum() / (x - x.mean(0)).square().sum()
-        )
+        return tokens / seconds, float(1 - (x - reconstruct(x)).square().sum() / (x - x.mean(0)).square().sum())

@@ -36,9 +36,7 @@ class Edges:
         for kind, title in _TITLES.items():
             found = [edge for edge in self.result.edges if edge.kind == kind]
             edges = found[: self.limit]
-            share = (
-                f"the top {len(edges)} of {len(found)}" if len(edges) < len(found) else len(edges) or "none"
-            )
+            share = f"the top {len(edges)} of {len(found)}" if len(edges) < len(found) else len(edges) or "none"
             yield Text()
             yield Text(f"{title}: {share}", "bold")
             if edges:
@@ -48,9 +46,7 @@ class Edges:
 
     def _rows(self, edges: list[Edge], console: Console, options: ConsoleOptions) -> RenderResult:
         # A table's cell cannot span columns, so the lines below each row are put in after it is drawn.
-        drawn = console.render_lines(
-            self._table(edges, options.max_width), options, pad=False, new_lines=True
-        )
+        drawn = console.render_lines(self._table(edges, options.max_width), options, pad=False, new_lines=True)
         header, rows = drawn[: -len(edges)], drawn[-len(edges) :]
         yield from (segment for line in header for segment in line)
         for edge, row in zip(edges, rows, strict=True):

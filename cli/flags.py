@@ -43,9 +43,7 @@ def parse(arguments: Sequence[str]) -> Request | None:
         context = getattr(error, "ctx", None)
         cause = error.format_message().strip()
         stop = "" if cause.endswith((".", "?", "?)")) else "."
-        raise InputError(
-            f"{cause}{stop} See `{context.command_path if context else 'tempsae'} --help`."
-        ) from None
+        raise InputError(f"{cause}{stop} See `{context.command_path if context else 'tempsae'} --help`.") from None
     if isinstance(outcome, Request):
         return outcome
     if outcome:
@@ -119,9 +117,7 @@ def _declaration(option: Option) -> tuple[Any, Any]:
         spelling = f"{option.flag}/--no-{option.flag[2:]}" if option.default else option.flag
         return bool, typer.Option(option.default, spelling, help=option.about.help)
     kind = list[str] if option.many else str
-    default = (
-        ... if option.default is MISSING else None if option.default in (None, ()) else str(option.default)
-    )
+    default = ... if option.default is MISSING else None if option.default in (None, ()) else str(option.default)
     choices = [str(choice) for choice in get_args(option.kind)]
     words = list(shipped_recipes()) if option.name == "recipe" else choices
     shared: dict[str, Any] = {

@@ -42,9 +42,7 @@ class _Stage:
             rate = (done - self.first.done) / elapsed
             parts.append(f"{figure(rate)}/s")
             if total:
-                parts.append(
-                    f"in {_clock(elapsed)}" if self.complete else f"{_clock((total - done) / rate)} left"
-                )
+                parts.append(f"in {_clock(elapsed)}" if self.complete else f"{_clock((total - done) / rate)} left")
         return ", ".join(part for part in (*parts, self.latest.detail) if part)
 
     def line(self) -> Text:

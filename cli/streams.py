@@ -28,9 +28,7 @@ def with_piped_paths(values: dict[str, Any]) -> dict[str, Any]:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("Several processes cannot share standard input. Replace - with the path.")
     if sys.stdin is None or sys.stdin.isatty():
-        raise InputError(
-            "- reads a path from standard input, and nothing is piped in. Give the path instead."
-        )
+        raise InputError("- reads a path from standard input, and nothing is piped in. Give the path instead.")
     name = readers[0]
     if isinstance(values[name], str):
         return values | {name: _read_paths(several=False)[0]}

@@ -112,9 +112,7 @@ def _eval(result: results.EvalResult) -> Table:
 
     r = result
     rows = {
-        "Explained variance": phrase(
-            ("{}", r.explained_variance), ("{} unmasked", r.explained_variance_unmasked)
-        ),
+        "Explained variance": phrase(("{}", r.explained_variance), ("{} unmasked", r.explained_variance_unmasked)),
         "Features": f"{r.l0:.1f} active a token (L0), {r.dead_share:.1%} dead",
         "Cross-entropy recovered": phrase(("{}", r.ce_recovered)),
         "R² of the relations": phrase(("{} from earlier tokens", r.r2), ("{} with M", r.r2_with_m)),
@@ -143,9 +141,7 @@ def _eval(result: results.EvalResult) -> Table:
 
 
 def _synth(result: results.SynthResult) -> Table:
-    required = (
-        "" if result.min_mcc is None else f" ({'at least' if result.passed else 'BELOW'} {result.min_mcc})"
-    )
+    required = "" if result.min_mcc is None else f" ({'at least' if result.passed else 'BELOW'} {result.min_mcc})"
     return facts(
         [
             ("MCC", f"{result.mcc:.4f}{required}"),

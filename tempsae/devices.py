@@ -20,7 +20,7 @@ def choose(name: str | None) -> torch.device:
         raise InputError(f"--device must be cpu, cuda or cuda:N, not {name!r}.")
     if name == "cpu":
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(
             f"--device {name} needs GPU {index}, and PyTorch sees {torch.cuda.device_count()}. Use --device cpu."
@@ -36,12 +36,6 @@ def memory(device: torch.device) -> int | None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, through oneDNN for float32 on an x86 CPU when no gradient is wanted."""
-    if (
-        _ONEDNN
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and x.numel()
-        and not torch.is_grad_enabled()
-    ):
+    if _ONEDNN and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and not torch.is_grad_enabled():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

@@ -24,11 +24,7 @@ def held_out(store, run):
     """Each held-out sequence with its dense codes, zero where masked."""
     store, model = tempsae.open_store(store), tempsae.load(run)
     chosen = set(split(store).held_out.tolist())
-    return [
-        (s, model.encode(s.activations) * s.mask[:, None])
-        for number, s in enumerate(store)
-        if number in chosen
-    ]
+    return [(s, model.encode(s.activations) * s.mask[:, None]) for number, s in enumerate(store) if number in chosen]
 
 
 def test_aggb_is_the_signed_largest_entry_over_the_lags(text_run):
@@ -92,9 +88,7 @@ def test_probe_counts_what_passes_the_threshold_and_marks_what_does_not(text_sto
     features = tempsae.probe(text_run, threshold=threshold).features
     assert all(feature.above_threshold == (z[:, feature.id] > threshold).sum() for feature in features)
     faint = [feature for feature in features if feature.fired and not feature.above_threshold]
-    assert faint and all(
-        f.top_tokens and f.contexts and all(c.below_threshold for c in f.contexts) for f in faint
-    )
+    assert faint and all(f.top_tokens and f.contexts and all(c.below_threshold for c in f.contexts) for f in faint)
 
 
 def test_probe_reads_new_text_or_another_store(tmp_path, tiny_model, text_run):
@@ -104,9 +98,7 @@ def test_probe_reads_new_text_or_another_store(tmp_path, tiny_model, text_run):
         tempsae.probe(text_run, prompts=25, threshold=0, **one) for one in ({"data": path}, {"store": store})
     )
     assert fresh.prompts == stored.prompts == 25
-    np.testing.assert_allclose(
-        *([f.max_activation for f in one.features] for one in (fresh, stored)), atol=2e-3
-    )
+    np.testing.assert_allclose(*([f.max_activation for f in one.features] for one in (fresh, stored)), atol=2e-3)
     other = tempsae.extract(model=tiny_model, layer=0, data=path, out=tmp_path / "other").path
     with pytest.raises(InputError, match=r"block 0 output.*block 1 output"):
         tempsae.probe(text_run, store=other)
@@ -140,19 +132,12 @@ def test_eval_separates_structure_from_noise(text_run, trained_text_run):
     assert result.r2_with_m > result.r2 > result.r2_own_past and result.r2_previous_token > 0.2
     assert result.split_half_overlap > 50
     assert result.shuffled_max_strength < result.edges[0].strength / 5
-    assert all(
-        edge.lift_low <= edge.lift <= edge.lift_high and 0 < edge.documents <= 20
-        for edge in result.edges[:20]
-    )
+    assert all(edge.lift_low <= edge.lift <= edge.lift_high and 0 < edge.documents <= 20 for edge in result.edges[:20])
     assert all(edge.recurs == 1 for edge in result.edges) and result.against[0].matched_share == 1
 
 
-def test_unrelated_runs_share_no_edges_and_other_activations_are_refused(
-    tmp_path, text_run, text_store, array_store
-):
-    untrained = tempsae.train(
-        text_store, out=tmp_path / "a", latents=96, topk=4, tau=4, tokens=256, seed=9
-    ).path
+def test_unrelated_runs_share_no_edges_and_other_activations_are_refused(tmp_path, text_run, text_store, array_store):
+    untrained = tempsae.train(text_store, out=tmp_path / "a", latents=96, topk=4, tau=4, tokens=256, seed=9).path
     assert tempsae.evaluate(text_run, against=untrained, splice_tokens=0).against[0].delayed == 0
     other = tempsae.train(array_store, out=tmp_path / "b", latents=8, topk=2, tau=1, tokens=256).path
     with pytest.raises(InputError, match="cannot be matched"):
@@ -169,9 +154,7 @@ def bigram_world(folder, seed):
     z[1:, 1], z[1:, 3] = (tokens == 0)[:-1] * generator.uniform(0.9, 1.1, 5999), z[:-1, 2]
     codes = codes_of(z, [100] * 60)
     path = folder / f"{seed}.safetensors"
-    safetensors.numpy.save_file(
-        Codes(codes.z, codes.mask, codes.position, tokens, codes.document).arrays(), path
-    )
+    safetensors.numpy.save_file(Codes(codes.z, codes.mask, codes.position, tokens, codes.document).arrays(), path)
     return CodeFiles([path], 4)
 
 

@@ -107,9 +107,7 @@ def test_completion(typed, offered, monkeypatch, capfd):
 def test_flags_give_the_settings_that_python_would(stand_in, capfd):
     called = stand_in("train")
     assert invoke(shlex.split("train --model m --tokens 500k --no-refit --data a --data b --lr 1e-4")) == 0
-    assert called == [
-        COMMANDS["train"].settings(model="m", tokens=500_000, refit=False, data=["a", "b"], lr=1e-4)
-    ]
+    assert called == [COMMANDS["train"].settings(model="m", tokens=500_000, refit=False, data=["a", "b"], lr=1e-4)]
     assert capfd.readouterr().out == "runs/é 1\n"
 
 
@@ -208,9 +206,7 @@ def test_later_ranks_print_only_errors(stand_in, monkeypatch, capfd):
 
 
 def test_nothing_that_a_library_prints_reaches_standard_output():
-    done = program(
-        "print('a'); os.system('echo b'); ctypes.CDLL(None).puts(b'c'); atexit.register(print, 'd')"
-    )
+    done = program("print('a'); os.system('echo b'); ctypes.CDLL(None).puts(b'c'); atexit.register(print, 'd')")
     assert (done.returncode, done.stdout) == (0, "run\n")
     assert set("abcd") <= set(done.stderr.split("\n"))
 

@@ -24,9 +24,7 @@ BARE = [
     results.Edge("instantaneous", 7, 9, 0, 1.25, 0.6, 15, 22.0, 0.93),
 ]
 LABELLED = [
-    replace(
-        BARE[0], source_label="United | 日本語 🙂 naïve | and more", target_label="States", examples=[EXAMPLE]
-    ),
+    replace(BARE[0], source_label="United | 日本語 🙂 naïve | and more", target_label="States", examples=[EXAMPLE]),
     *(replace(edge, source_label=AWKWARD, target_label="be") for edge in BARE[1:]),
 ]
 TESTED = [

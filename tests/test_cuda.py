@@ -47,17 +47,13 @@ def test_a_cuda_step_never_syncs(array_store):
 
 @needs_cuda
 def test_the_refit_matches():
-    cpu, cuda = (
-        refit(Moments([short_sequences()], N, TAU, torch.device(name)), 0.02) for name in ("cpu", "cuda")
-    )
+    cpu, cuda = (refit(Moments([short_sequences()], N, TAU, torch.device(name)), 0.02) for name in ("cpu", "cuda"))
     np.testing.assert_allclose(weights_of(cuda), weights_of(cpu), atol=1e-3)
 
 
 @needs_cuda
 def test_training_reaches_the_same_quality(tmp_path, array_store):
-    cpu, cuda = (
-        tempsae.train(array_store, out=tmp_path / name, device=name, **SMALL) for name in ("cpu", "cuda")
-    )
+    cpu, cuda = (tempsae.train(array_store, out=tmp_path / name, device=name, **SMALL) for name in ("cpu", "cuda"))
     assert cuda.explained_variance == pytest.approx(cpu.explained_variance, abs=0.02)
 
 

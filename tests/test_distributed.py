@@ -45,9 +45,7 @@ def test_seven_documents_over_two_ranks_are_each_stored_once(tmp_path, tiny_mode
         "cpu",
     )
     assert finish(job) == f"{tmp_path / 'store'}\n"
-    assert [
-        tiny.tokenizer().decode(one.tokens) for one in tempsae.open_store(tmp_path / "store")
-    ] == documents
+    assert [tiny.tokenizer().decode(one.tokens) for one in tempsae.open_store(tmp_path / "store")] == documents
 
 
 def test_two_ranks_match_one_process(tmp_path, array_store):

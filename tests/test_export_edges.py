@@ -26,9 +26,7 @@ def test_both_files_share_a_folder_with_labels_and_evidence(text_run, tmp_path):
     edges = tempsae.evaluate(text_run, splice_tokens=0).edges
     top, labels = edges[0], tmp_path / "labels.json"
     labels.write_text(json.dumps({top.source: "mine 🙂"}))
-    table, graph = (
-        tempsae.export(text_run, out=tmp_path, format=form, labels=labels).path for form in FORMATS
-    )
+    table, graph = (tempsae.export(text_run, out=tmp_path, format=form, labels=labels).path for form in FORMATS)
     rows = rows_of(table.read_bytes())
     assert len(rows) == len(edges)
     assert (rows[0]["source_label"], rows[0]["target_label"].lstrip("'")) == ("mine 🙂", top.target_label)

@@ -104,15 +104,11 @@ def test_a_nan_is_never_stored(tmp_path):
     network.get_input_embeddings().weight.data[tiny.tokenizer()(" hill")["input_ids"][0]] = torch.nan
     data = text_of(tmp_path, [" cat dog"] * 40 + [" cat hill"])
     with pytest.raises(TempsaeError, match="inf or a NaN"):
-        tempsae.extract(
-            model=tiny.save_network(tmp_path / "model", network), data=data, out=tmp_path / "store"
-        )
+        tempsae.extract(model=tiny.save_network(tmp_path / "model", network), data=data, out=tmp_path / "store")
     assert not list((tmp_path / "store").glob("shard-*"))
 
 
-def test_shares_make_the_same_store_and_it_is_unfinished_until_the_last(
-    tmp_path, tiny_model, text_file, monkeypatch
-):
+def test_shares_make_the_same_store_and_it_is_unfinished_until_the_last(tmp_path, tiny_model, text_file, monkeypatch):
     monkeypatch.setattr(from_text, "SHARD_TOKENS", 300)
     common = {"model": tiny_model, "data": text_file, "context": 32, "tokens": "3k"}
     whole = tempsae.extract(**common, out=tmp_path / "whole")
@@ -146,19 +142,14 @@ def test_finished_work_is_kept_and_other_settings_are_refused(tmp_path, tiny_mod
 
 def test_default_names_differ_with_the_settings(tmp_path, tiny_model, text_file, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    paths = [
-        tempsae.extract(model=tiny_model, data=text_file, tokens=count).path for count in (200, 300, 200)
-    ]
+    paths = [tempsae.extract(model=tiny_model, data=text_file, tokens=count).path for count in (200, 300, 200)]
     assert paths[0] == paths[2] != paths[1]
 
 
 def test_text_that_runs_out_gives_the_true_count_after_the_disk_estimate(tmp_path, tiny_model, three_lengths):
     events = []
     with tempsae.listen(events.append):
-        assert (
-            tempsae.extract(model=tiny_model, data=three_lengths, tokens="1M", out=tmp_path / "s").tokens
-            == 220
-        )
+        assert tempsae.extract(model=tiny_model, data=three_lengths, tokens="1M", out=tmp_path / "s").tokens == 220
     assert "of disk" in events[0].text
     assert [event.text for event in events if event.kind == "warning"] == [
         "The text ran out after 220 of the 1,000,000 tokens asked for."
@@ -177,9 +168,7 @@ def test_text_that_runs_out_gives_the_true_count_after_the_disk_estimate(tmp_pat
         ({"device": "tpu"}, "cpu, cuda"),
     ],
 )
-def test_bad_requests_are_refused_before_anything_is_written(
-    tmp_path, tiny_model, text_file, changes, message
-):
+def test_bad_requests_are_refused_before_anything_is_written(tmp_path, tiny_model, text_file, changes, message):
     with pytest.raises(InputError, match=message):
         tempsae.extract(**{"model": tiny_model, "data": text_file, "out": tmp_path / "store"} | changes)
     assert not (tmp_path / "store").exists()
@@ -211,9 +200,7 @@ def test_an_array_is_stored_exactly_with_every_position_used(tmp_path, name):
     array = 1e6 * torch.randn(5, 7, 3)
     np.save(tmp_path / "x.npy", array.numpy())
     safetensors.torch.save_file({"anything": array}, tmp_path / "x.safetensors")
-    sequences = list(
-        tempsae.open_store(tempsae.extract(from_array=tmp_path / name, out=tmp_path / "store").path)
-    )
+    sequences = list(tempsae.open_store(tempsae.extract(from_array=tmp_path / name, out=tmp_path / "store").path))
     assert torch.equal(torch.stack([one.activations for one in sequences]), array)
     assert all(one.mask.all() for one in sequences)
 

@@ -51,9 +51,7 @@ def fail_writes(monkeypatch, after):
 
 def kill_when(arguments, ready, how):
     """Returns the exit status and standard error."""
-    with subprocess.Popen(
-        [*tiny.COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True
-    ) as process:
+    with subprocess.Popen([*tiny.COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
         while not ready() and process.poll() is None:
             time.sleep(0.002)
         process.send_signal(how)
@@ -74,9 +72,7 @@ def test_a_killed_training_resumes_to_the_same_weights(tmp_path, array_store, un
 
 
 @pytest.mark.parametrize("writes", [1, 5, 26, 27, 28, 30])
-def test_a_full_disk_keeps_what_was_written_and_training_resumes(
-    tmp_path, array_store, unbroken, monkeypatch, writes
-):
+def test_a_full_disk_keeps_what_was_written_and_training_resumes(tmp_path, array_store, unbroken, monkeypatch, writes):
     with (
         monkeypatch.context() as patch,
         pytest.raises(TempsaeError, match=r"disk is full.*last good checkpoint"),
@@ -84,16 +80,12 @@ def test_a_full_disk_keeps_what_was_written_and_training_resumes(
         fail_writes(patch, writes)
         tempsae.train(array_store, out=tmp_path, **TRAINING)
     assert not list(tmp_path.rglob("*partial"))
-    assert tempsae.train(array_store, out=tmp_path, **TRAINING).resumed_from_step == min(
-        235, max(0, 10 * (writes - 2))
-    )
+    assert tempsae.train(array_store, out=tmp_path, **TRAINING).resumed_from_step == min(235, max(0, 10 * (writes - 2)))
     assert contents(tmp_path) == unbroken
 
 
 @pytest.mark.parametrize("writes", [1, 3, 4, 7])
-def test_an_interrupted_store_is_not_taken_for_whole_and_resumes(
-    tmp_path, tiny_model, text_file, monkeypatch, writes
-):
+def test_an_interrupted_store_is_not_taken_for_whole_and_resumes(tmp_path, tiny_model, text_file, monkeypatch, writes):
     monkeypatch.setattr(from_text, "SHARD_TOKENS", 500)
     common = {"model": tiny_model, "data": text_file, "context": 32, "tokens": 3000}
     with monkeypatch.context() as patch, pytest.raises(TempsaeError, match="disk is full"):
@@ -109,9 +101,7 @@ def test_an_interrupted_store_is_not_taken_for_whole_and_resumes(
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["extract", "train", "run"])
 def test_twenty_kills_at_random_points(tmp_path, tiny_model, array_store, command):
-    (text := tmp_path / "text.jsonl").write_text(
-        "\n".join(json.dumps({"text": one}) for one in tiny.documents(2000))
-    )
+    (text := tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in tiny.documents(2000)))
     source = {"model": str(tiny_model), "data": str(text), "context": 32}
     recipe = {"extract": source, "train": TRAINING, "aggregate": None, "probe": None, "report": None}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))

@@ -68,9 +68,7 @@ def run(tmp_path_factory):
 
 def verdicts(run, pairs, seed=0, tests=None):
     run, edges = Run(run), [Edge("delayed", *pair, 1.0, 1.0) for pair in pairs]
-    steering = Steering(
-        run, LanguageModel(run.site, torch.device("cpu")), InterveneSettings(run.path, seed=seed), 2
-    )
+    steering = Steering(run, LanguageModel(run.site, torch.device("cpu")), InterveneSettings(run.path, seed=seed), 2)
     for edge in edges:
         judge(edge, steering.differences(edge), 0.05, tests or len(edges))
     return edges
@@ -78,9 +76,7 @@ def verdicts(run, pairs, seed=0, tests=None):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_causal_edge_passes_and_a_merely_correlated_one_fails(run, seed):
-    causal, correlated, late = verdicts(
-        run, [(LEVER, EFFECT, 1), (BYSTANDER, EFFECT, 1), (LEVER, EFFECT, 2)], seed
-    )
+    causal, correlated, late = verdicts(run, [(LEVER, EFFECT, 1), (BYSTANDER, EFFECT, 1), (LEVER, EFFECT, 2)], seed)
     assert (causal.verdict, correlated.verdict, late.verdict) == ("pass", "fail", "fail")
     assert causal.effect_low > 0.5 and correlated.effect_low <= 0
 
@@ -105,9 +101,7 @@ def test_the_error_rate_holds_over_many_null_edges_and_a_wrong_sign_fails():
 
 def test_the_command_judges_delayed_edges_and_only_measures_instantaneous_ones(run):
     result = tempsae.intervene(run)
-    (found,) = [
-        edge for edge in result.edges if edge.lag == 1 and edge.target == EFFECT and edge.strength > 0.5
-    ]
+    (found,) = [edge for edge in result.edges if edge.lag == 1 and edge.target == EFFECT and edge.strength > 0.5]
     assert (found.verdict == "pass") == (found.source == LEVER)
     same_token = [edge for edge in result.edges if edge.kind == "instantaneous"]
     assert same_token and all(edge.verdict is None and edge.overlap == 0 for edge in same_token)

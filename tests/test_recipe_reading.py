@@ -45,9 +45,7 @@ def test_the_paper_recipe_is_a_point_of_the_paper_grid():
     jobs = planned("paper-grid").jobs
     assert len({job.path for job in jobs}) == 108
     assert len({job.steps["train"].store for job in jobs}) == 1
-    essentials = [
-        {name: step.essential() for name, step in job.steps.items() if name != "report"} for job in jobs
-    ]
+    essentials = [{name: step.essential() for name, step in job.steps.items() if name != "report"} for job in jobs]
     assert essentials.count({name: step.essential() for name, step in main.items() if name != "report"}) == 1
 
 

@@ -48,9 +48,7 @@ def test_the_command_beside_a_longer_lag_selects_it(text_run):
     tempsae.aggregate(text_run, top=3, min_count=20)
     edge = next(edge for edge in data_of(text_run)["edges"] if edge["rank"] is None)
     words = shlex.split(edge["command"])[3:]
-    flags = {
-        flag[2:].replace("-", "_"): int(value) for flag, value in zip(words[::2], words[1::2], strict=True)
-    }
+    flags = {flag[2:].replace("-", "_"): int(value) for flag, value in zip(words[::2], words[1::2], strict=True)}
     assert flags["min_count"] == 20 and 2 <= flags["min_lag"] <= edge["lag"]
     chosen = tempsae.aggregate(text_run, **flags).edges
     assert (edge["source"], edge["target"], edge["lag"]) in [(e.source, e.target, e.lag) for e in chosen]

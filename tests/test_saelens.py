@@ -21,9 +21,7 @@ ARCHITECTURES = {
     "relu": ("Standard", {}),
     "gated": ("Gated", {}),
 }
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:That explained variance is low", "ignore:\\s*This SAE has non-empty"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:That explained variance is low", "ignore:\\s*This SAE has non-empty")
 
 
 def save_sae(folder, model, kind="topk", hook="blocks.1.hook_resid_post", width=32, config=None, **metadata):
@@ -55,20 +53,14 @@ def test_each_architecture_gives_the_same_codes_here_and_after_export(tmp_path, 
     run = tempsae.train(text_store, sae=tmp_path / "sae", tau=3, out=tmp_path / "run").path
     x = tempsae.open_store(text_store).read(np.arange(20)).activations
     assert_same(sae, tempsae.load(run), x)
-    assert_same(
-        sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "back").path), tempsae.load(run), x
-    )
+    assert_same(sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "back").path), tempsae.load(run), x)
     assert any(edge.examples for edge in tempsae.probe(run, top=5).edges)
 
 
 def test_an_export_works_on_raw_activations_with_a_large_mean(tmp_path):
     x = 50 + 30 * torch.randn(60, 16, 12, generator=torch.Generator().manual_seed(0))
-    run = tempsae.train(
-        tiny.store_of(x.numpy(), tmp_path), latents=24, topk=4, tau=2, out=tmp_path / "run"
-    ).path
-    assert_same(
-        sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "sae").path), tempsae.load(run), x
-    )
+    run = tempsae.train(tiny.store_of(x.numpy(), tmp_path), latents=24, topk=4, tau=2, out=tmp_path / "run").path
+    assert_same(sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "sae").path), tempsae.load(run), x)
     assert (tmp_path / "sae" / "relations.safetensors").is_file()
 
 

@@ -28,9 +28,7 @@ def test_the_papers_matrices():
     assert 0.08 < chain.lagged.count_nonzero() / 64**2 < 0.12
 
 
-@pytest.mark.parametrize(
-    ("options", "variance"), [({}, 2), (STATIONARY, 5 / 3), ({"noise": "uniform"}, 4 / 3)]
-)
+@pytest.mark.parametrize(("options", "variance"), [({}, 2), (STATIONARY, 5 / 3), ({"noise": "uniform"}, 4 / 3)])
 def test_samples_follow_the_model(options, variance):
     world = plant(SynthSettings(dim=12, **options))
     z = torch.cat(list(world.states(50_000, (0, 1))))
@@ -71,7 +69,7 @@ def test_out_holds_an_ordinary_run(tmp_path, monkeypatch):
     model, x = tempsae.load(result.path), torch.ones(2, 3)
     torch.testing.assert_close(model.decode(model.encode(x)), x)
 
-    monkeypatch.delattr(experiment, "_run")
+    monkeypatch.delattr(experiment, "_solve")
     assert tempsae.synth(**options) == result
     assert not tempsae.synth(**options, min_mcc=1).passed
     with pytest.raises(InputError, match="seed is 123 there"):

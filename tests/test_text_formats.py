@@ -118,9 +118,7 @@ def test_a_tsv_without_quoting_keeps_its_quotes(read):
     assert read("a.tsv", 'id\ttext\n0\t"Go on\n1\tshe said"\n') == ['"Go on', 'she said"']
 
 
-@pytest.mark.parametrize(
-    "text", ["[1] A note\n", "{braces}\n", "images, text, sound\n", "PAR1\n", "a stray \0"]
-)
+@pytest.mark.parametrize("text", ["[1] A note\n", "{braces}\n", "images, text, sound\n", "PAR1\n", "a stray \0"])
 def test_prose_is_not_taken_for_anything_else(read, text):
     assert read("a.txt", text) == [text]
 

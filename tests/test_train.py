@@ -34,9 +34,7 @@ def planted(tmp_path_factory):
     store = tiny.store_of(z @ world.directions, folder)
     run = tempsae.train(store, out=folder / "run", latents=96, topk=8, tau=TAU).path
     truth = (tempsae.load(run).dictionary.directions().numpy() @ world.directions.T).argmax(1)
-    edges = [
-        (truth[e.source], truth[e.target], e.lag, e.weight) for e in tempsae.aggregate(run, top=10_000).edges
-    ]
+    edges = [(truth[e.source], truth[e.target], e.lag, e.weight) for e in tempsae.aggregate(run, top=10_000).edges]
     return world, edges, (last, first), (blocker, blocked)
 
 
@@ -74,9 +72,7 @@ def test_the_joint_stage_alone_learns_triggers(tmp_path, array_store):
     assert read_log(run)[-1]["noise"] < read_log(run)[-1]["code_l1"]
 
 
-def test_the_reported_figures_are_those_of_the_loaded_model_on_held_out_documents(
-    text_store, trained_text_run
-):
+def test_the_reported_figures_are_those_of_the_loaded_model_on_held_out_documents(text_store, trained_text_run):
     store, model, run = tempsae.open_store(text_store), tempsae.load(trained_text_run), Run(trained_text_run)
     parts = split(store)
     assert len(set(store.index.document[parts.held_out])) == 20
@@ -123,9 +119,7 @@ def test_each_epoch_holds_every_training_sequence_once_in_a_new_order(text_store
     assert sorted(first) == sorted(second) == sorted(ids) and (first != second).mean() > 0.9
 
 
-@pytest.mark.parametrize(
-    "changes", [{"topk": 0, "gamma": 0.01}, {"alpha": 0}, {"batch_size": 16, "tokens": 2000}]
-)
+@pytest.mark.parametrize("changes", [{"topk": 0, "gamma": 0.01}, {"alpha": 0}, {"batch_size": 16, "tokens": 2000}])
 def test_other_paths_give_runs_that_every_command_reads(tmp_path, array_store, changes):
     result = tempsae.train(array_store, out=tmp_path, **SMALL | changes)
     z = tempsae.load(tmp_path).encode(next(iter(tempsae.open_store(array_store))).activations)
@@ -140,8 +134,7 @@ def test_finished_work_is_kept_and_other_settings_are_refused(text_store, text_r
     written = (text_run / "dictionary.safetensors").stat().st_mtime_ns
     again = tempsae.train(text_store, out=text_run, **tiny.TRAINING)
     assert (
-        again.resumed_from_step == again.steps
-        and (text_run / "dictionary.safetensors").stat().st_mtime_ns == written
+        again.resumed_from_step == again.steps and (text_run / "dictionary.safetensors").stat().st_mtime_ns == written
     )
     with pytest.raises(InputError, match=r"seed is 123 there and 4 here"):
         tempsae.train(text_store, out=text_run, seed=4, **tiny.TRAINING)

@@ -83,11 +83,7 @@ def test_no_hub_token_reaches_an_artifact(tmp_path, tiny_model, text_file, monke
     monkeypatch.setenv("HF_TOKEN", token := "hf_" + "x" * 34)
     events = []
     with tempsae.listen(events.append):
-        run = tempsae.train(
-            model=tiny_model, data=text_file, latents=8, topk=2, tau=2, tokens=2000, out=tmp_path
-        ).path
+        run = tempsae.train(model=tiny_model, data=text_file, latents=8, topk=2, tau=2, tokens=2000, out=tmp_path).path
         tempsae.report(tempsae.probe(run).path)
     assert token not in repr(events)
-    assert not [
-        path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()
-    ]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]

@@ -23,9 +23,7 @@ class Batch:
         sequences, positions, width = array.shape
         row = torch.arange(sequences * positions)
         used = torch.ones_like(row, dtype=torch.bool)
-        return cls(
-            array.reshape(-1, width).float(), used, row % positions, torch.zeros_like(row), row // positions
-        )
+        return cls(array.reshape(-1, width).float(), used, row % positions, torch.zeros_like(row), row // positions)
 
     def __len__(self) -> int:
         return len(self.mask)
@@ -35,6 +33,4 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         ahead = device.type == "cuda"
-        return type(self)(
-            *(getattr(self, field.name).to(device, non_blocking=ahead) for field in fields(self))
-        )
+        return type(self)(*(getattr(self, field.name).to(device, non_blocking=ahead) for field in fields(self)))

@@ -36,15 +36,13 @@ class ArrayFile:
                     f"{path} has an inf or a NaN (as float32) in sequence {start + sequence}, position {position}. "
                     "Remove or repair that sequence."
                 )
-            digest.update(block)
+            digest.update(block.data)
         self.settings = {"shape": list(shape), "content": digest.hexdigest()}
 
     def _block(self, start: int) -> np.ndarray:
         block = self._array[start : start + self._step]
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(
-                block.float() if isinstance(block, torch.Tensor) else block, np.float32
-            )
+            return np.ascontiguousarray(block.float() if isinstance(block, torch.Tensor) else block, np.float32)
 
     def write(self, folder: Path, overwrite: bool) -> float | None:
         """Write or finish the store. Returns tokens a second, or None if there was nothing to do."""
@@ -68,9 +66,7 @@ class ArrayFile:
                     "mask": np.ones(rows, bool),
                 }
                 documents = np.arange(start, start + len(block))
-                part.add(
-                    columns, np.full(len(block), self.positions), documents, str(self.settings["content"])
-                )
+                part.add(columns, np.full(len(block), self.positions), documents, str(self.settings["content"]))
                 progress.step("Storing", start + len(block), self.sequences)
             part.finish()
         return (self.sequences - first) * self.positions / (time.perf_counter() - started)

@@ -30,13 +30,9 @@ def choose_text(data: Any, text_field: str | None, tokens: int | None) -> tuple[
     """The text that --data names, and the number of tokens to stop at."""
     text = open_text(data, text_field)
     if text.endless and tokens is None:
-        raise InputError(
-            "A Hub data set is streamed, so it needs a length. Add --tokens, such as --tokens 5M."
-        )
+        raise InputError("A Hub data set is streamed, so it needs a length. Add --tokens, such as --tokens 5M.")
     if text.is_builtin:
-        progress.note(
-            "No --data, so the text is Python's own library and help topics. The paper uses --data pile."
-        )
+        progress.note("No --data, so the text is Python's own library and help topics. The paper uses --data pile.")
         tokens = tokens or BUILTIN_TOKENS
     return text, tokens
 
@@ -62,9 +58,7 @@ class Extraction:
     def write(self, folder: Path, share: tuple[int, int], overwrite: bool) -> float | None:
         """Write or finish one share. Returns tokens a second, or None if there was nothing to do."""
         self._total = 0
-        everything = self._counted(
-            tokenise(self.text.documents(), self.model.tokenizer, self.model.site, self.limit)
-        )
+        everything = self._counted(tokenise(self.text.documents(), self.model.tokenizer, self.model.site, self.limit))
         head = list(islice(everything, _CALIBRATION_SEQUENCES))
         if not head:
             raise InputError("The text is empty: it holds no tokens. Check --data and --text-field.")
@@ -127,18 +121,14 @@ class Extraction:
             self.model.loaded()
         self._stage_total = (expected := self._expected()) and expected // shares
         before, started = part.record["tokens"], time.perf_counter()
-        for group in groups(
-            sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS
-        ):
+        for group in groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS):
             lengths = np.array([len(sequence.ids) for sequence in group])
             columns = {"tokens": np.concatenate([sequence.ids for sequence in group])}
             if not self.ids_only:
                 columns |= self._activations(group, part)
             for sequence in group:
                 absorb(sequence)
-            part.add(
-                columns, lengths, np.array([sequence.document for sequence in group]), digest.hexdigest()
-            )
+            part.add(columns, lengths, np.array([sequence.document for sequence in group]), digest.hexdigest())
             self._report(part.record["tokens"])
         part.finish()
         progress.step(self._stage, part.record["tokens"], part.record["tokens"])

@@ -28,9 +28,7 @@ def canonical(name: str) -> str:
     if Path(name).is_dir():
         return str(Path(name).resolve())
     name = "gpt2" if name == "gpt2-small" else name
-    publisher = next(
-        (who for pattern, who in _PUBLISHERS.items() if re.fullmatch(pattern, name.lower())), None
-    )
+    publisher = next((who for pattern, who in _PUBLISHERS.items() if re.fullmatch(pattern, name.lower())), None)
     return f"{publisher}/{name}" if publisher and "/" not in name else name
 
 
@@ -56,9 +54,7 @@ def fetching(what: str) -> Iterator[None]:
 def _diagnosis(story: str) -> str | None:
     login = "accept its licence on huggingface.co, then log in with `hf auth login` or set HF_TOKEN."
     if "trust_remote_code" in story:
-        return (
-            "it needs to run code from its own repository. If you trust that code, add --trust-remote-code."
-        )
+        return "it needs to run code from its own repository. If you trust that code, add --trust-remote-code."
     if "GatedRepoError" in story:
         return f"it is gated. To get access, {login}"
     if "HFValidationError" in story:

@@ -24,9 +24,7 @@ class LanguageModel:
     def __init__(self, site: Site, device: torch.device, trust_remote_code: bool = False) -> None:
         self.site = site
         self.device = device
-        self._load = partial(
-            hub.load, name=site.model, pinned=site.revision, trust_remote_code=trust_remote_code
-        )
+        self._load = partial(hub.load, name=site.model, pinned=site.revision, trust_remote_code=trust_remote_code)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -71,9 +69,7 @@ class LanguageModel:
         block = self.network.get_submodule(path)
         if self.site.hook in ("input", "output"):
             return path
-        if hasattr(
-            block, "post_feedforward_layernorm"
-        ):  # these normalise a sublayer's output before adding it
+        if hasattr(block, "post_feedforward_layernorm"):  # these normalise a sublayer's output before adding it
             return f"{path}.post_{'feedforward' if self.site.hook == 'mlp' else 'attention'}_layernorm"
         names = ("mlp",) if self.site.hook == "mlp" else ("self_attn", "attention", "attn")
         return f"{path}.{next(name for name in names if hasattr(block, name))}"
@@ -103,9 +99,7 @@ class LanguageModel:
         hidden = hidden.float()
         return hidden - hidden.mean(-1, keepdim=True) if self.site.centred else hidden
 
-    def read_each(
-        self, sequences: Sequence[np.ndarray], batch_size: int | None = None
-    ) -> Iterator[tuple[int, Tensor]]:
+    def read_each(self, sequences: Sequence[np.ndarray], batch_size: int | None = None) -> Iterator[tuple[int, Tensor]]:
         """Each sequence's index and its [T, d] activations, longest first so that batches need little padding."""
         batch_size = batch_size or (1024 if self.device.type == "cpu" else 8192)
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
@@ -136,13 +130,9 @@ class LanguageModel:
         return (position > 0) & ~torch.isin(tokens, self._special.to(tokens.device)) & (norms <= cutoff)
 
     def outlier_cutoff(self, sequences: Sequence[np.ndarray]) -> float:
-        norms = torch.cat(
-            [hidden[1:].norm(dim=-1) for _, hidden in self.read_each([s[:64] for s in sequences])]
-        )
+        norms = torch.cat([hidden[1:].norm(dim=-1) for _, hidden in self.read_each([s[:64] for s in sequences])])
         if not len(norms):
-            raise InputError(
-                "The first documents are one token long, so no token could be used. Give longer text."
-            )
+            raise InputError("The first documents are one token long, so no token could be used. Give longer text.")
         return OUTLIER_FACTOR * float(norms.median())
 
     @contextmanager

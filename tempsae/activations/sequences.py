@@ -17,9 +17,7 @@ class Tokens(NamedTuple):
     ids: np.ndarray  # int32
 
 
-def tokenise(
-    documents: Iterable[str], tokenizer: Any, site: Site, limit: int | None = None
-) -> Iterator[Tokens]:
+def tokenise(documents: Iterable[str], tokenizer: Any, site: Site, limit: int | None = None) -> Iterator[Tokens]:
     """Long documents are split and short ones kept, in order, until `limit` tokens, BOS included."""
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     start = [bos] if site.bos else []

@@ -9,9 +9,7 @@ from tempsae.errors import InputError
 HOOKS = {"output": "output", "input": "input", "mlp": "MLP output", "attention": "attention output"}
 
 # Families whose `mlp` and attention modules are known to return just what they add to the residual stream.
-_PLAIN_SUBLAYERS = (
-    "gpt_neox gpt2 gpt_neo gptj llama mistral qwen2 qwen3 gemma gemma2 gemma3_text olmo2 phi phi3"
-)
+_PLAIN_SUBLAYERS = "gpt_neox gpt2 gpt_neo gptj llama mistral qwen2 qwen3 gemma gemma2 gemma3_text olmo2 phi phi3"
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,11 @@ def split(store: Store) -> Split:
         raise InputError(f"{store.path} holds one sequence, so none can be held out. Extract more text.")
     _, unit = np.unique(store.index.document, return_inverse=True)
     if unit.max() == 0:
-        progress.warn(
-            "The store is one document, so held-out figures come from other sequences of that document."
-        )
+        progress.warn("The store is one document, so held-out figures come from other sequences of that document.")
         unit = np.arange(len(store))
-    place = np.random.RandomState(0).permutation(unit.max() + 1)[
-        unit
-    ]  # this generator's stream never changes
+    place = np.random.RandomState(0).permutation(unit.max() + 1)[unit]  # this generator's stream never changes
     tokens = np.cumsum(np.bincount(place, store.index.length))
-    count = max(
-        1, min(round(HELD_OUT_SHARE * len(tokens)), np.searchsorted(tokens, HELD_OUT_TOKENS, "right"))
-    )
+    count = max(1, min(round(HELD_OUT_SHARE * len(tokens)), np.searchsorted(tokens, HELD_OUT_TOKENS, "right")))
     ordered = np.argsort(place, kind="stable")
     return Split(ordered[place[ordered] >= count], ordered[place[ordered] < count])
 

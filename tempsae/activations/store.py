@@ -64,17 +64,13 @@ class Store:
         if missing:
             count = self.manifest["parts"]
             which = f" with --shard {', '.join(f'{i}/{count}' for i in missing[:8])}" if count > 1 else ""
-            raise InputError(
-                f"The store {self.path} is unfinished. Run the same `tempsae extract` again{which}."
-            )
+            raise InputError(f"The store {self.path} is unfinished. Run the same `tempsae extract` again{which}.")
         self.site = site_of(self.manifest)
         self.width: int = self.manifest["width"]
         self.cutoff: float | None = self.manifest["outlier_cutoff"]
         self.tokens: int = sum(part["tokens"] for part in parts)
         self.identity = files.fingerprint([self.manifest["settings"], [part["digest"] for part in parts]])
-        self._shards = [
-            (files.inside(self.path, seal["file"]), seal) for part in parts for seal in part["shards"]
-        ]
+        self._shards = [(files.inside(self.path, seal["file"]), seal) for part in parts for seal in part["shards"]]
         for path, seal in self._shards:
             files.check_size(path, seal)
 
@@ -86,9 +82,7 @@ class Store:
             files.check_content(path, seal)
             with safe_open(path, "np") as shard:
                 offsets, document = shard.get_tensor("offsets"), shard.get_tensor("documents")
-            columns.append(
-                np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document])
-            )
+            columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
         table = np.concatenate(columns, axis=1)
         return Index(*table[:, np.argsort(table[3], kind="stable")])
 
@@ -124,9 +118,7 @@ class Store:
         columns: dict[str, Tensor] = {}
         for number in np.unique(self.index.shard[ids]):
             here = np.flatnonzero(home == number)
-            with safe_open(
-                self._shards[number][0], "pt"
-            ) as shard:  # maps the file, and copies only these rows
+            with safe_open(self._shards[number][0], "pt") as shard:  # maps the file, and copies only these rows
                 for name in set(shard.keys()) - {"offsets", "documents"}:
                     found = shard.get_tensor(name).index_select(0, torch.from_numpy(row[here]))
                     if name not in columns:

@@ -43,9 +43,7 @@ class Vocabulary:
         alone = self._decode([token])
         return alone if BROKEN in alone else self._decode([token, token])[len(alone) :]
 
-    def passage(
-        self, ids: Sequence[int], marked: Sequence[int], before: int, after: int
-    ) -> tuple[str, list[Span]]:
+    def passage(self, ids: Sequence[int], marked: Sequence[int], before: int, after: int) -> tuple[str, list[Span]]:
         """The text around the `marked` positions of a sequence, and each one's span of characters in it."""
         ids = list(ids)
         text = self._decode(ids)

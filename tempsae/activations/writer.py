@@ -21,12 +21,18 @@ class PartWriter:
         self.manifest = manifest
         self._index = index
         self._path = part_path(folder, index)
-        fresh = {"finished": False, "documents": 0, "sequences": 0, "tokens": 0, "digest": None, "shards": []}
-        self.record: dict[str, Any] = files.read_json(self._path) if self._path.exists() else fresh
+        self.record: dict[str, Any] = {
+            "finished": False,
+            "documents": 0,
+            "sequences": 0,
+            "tokens": 0,
+            "digest": None,
+            "shards": [],
+        }
+        if self._path.exists():
+            self.record = files.read_json(self._path)
 
-    def add(
-        self, columns: dict[str, np.ndarray], lengths: np.ndarray, documents: np.ndarray, digest: str
-    ) -> None:
+    def add(self, columns: dict[str, np.ndarray], lengths: np.ndarray, documents: np.ndarray, digest: str) -> None:
         """Append a shard. `digest` stands for all the input that this part has consumed."""
         record = self.record
         name = f"shard-{self._index:05d}-{len(record['shards']):05d}.safetensors"
@@ -80,9 +86,7 @@ def writing(
             yield None
 
 
-def _reopen(
-    folder: Path, settings: dict[str, Any], share: tuple[int, int], overwrite: bool
-) -> dict[str, Any] | None:
+def _reopen(folder: Path, settings: dict[str, Any], share: tuple[int, int], overwrite: bool) -> dict[str, Any] | None:
     index, count = share
     if overwrite and count > 1 and folders.kind_of(folder) == folders.STORE:
         manifest = folders.read_manifest(folder, folders.STORE)

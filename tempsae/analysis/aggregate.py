@@ -20,9 +20,7 @@ FURTHER_LAGS = (2, 3, 5, 10)
 _ASSUMED = "The direction of an instantaneous edge is assumed, not identified: it runs "
 _FROM_RARER = _ASSUMED + "from the rarer feature to the more frequent one."
 _FROM_PEAKED = _ASSUMED + "from the feature with the heavier tails to the one with the lighter."
-_FROM_SPARSITY = (
-    "The direction of an instantaneous edge is identified by the sparsity of B, if the model holds."
-)
+_FROM_SPARSITY = "The direction of an instantaneous edge is identified by the sparsity of B, if the model holds."
 
 
 def aggregate(settings: AggregateSettings) -> AggregateResult:
@@ -35,9 +33,7 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
     delayed, instantaneous = ranking.top_edges(relations, settings)
     edges = _described(run, "delayed", delayed) + _described(run, "instantaneous", instantaneous)
     if not len(relations.edges.weight):
-        progress.warn(
-            "This run has no edges. Train with more text, a lower --refit-penalty, or without --no-refit."
-        )
+        progress.warn("This run has no edges. Train with more text, a lower --refit-penalty, or without --no-refit.")
     elif not edges:
         progress.warn(f"No edge joins two features that fired {settings.min_count} times. Lower --min-count.")
 
@@ -48,9 +44,7 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
         arrays["aggB"] = np.zeros((relations.n, relations.n), np.float32)
         arrays["aggB"][pooled.target, pooled.source] = pooled.weight
     direction = _FROM_PEAKED if run.dictionary.dense else _FROM_RARER
-    result = AggregateResult(
-        run.path, edges, _FROM_SPARSITY if run.manifest["relations"] == "square" else direction
-    )
+    result = AggregateResult(run.path, edges, _FROM_SPARSITY if run.manifest["relations"] == "square" else direction)
     with folders.locked(run.path, "aggregate", wait=True):
         files.write_arrays(run.path / "aggB.safetensors", arrays)
         return findings.save(run, "aggregate", settings, settings.essential(), result)
@@ -86,9 +80,7 @@ def further(run: Run, selection: dict[str, Any], shown: list[Edge]) -> list[Edge
     known = len(found)
     for lag in FURTHER_LAGS:
         if settings.min_lag < lag <= run.relations.tau:
-            longer = ranking.top_edges(
-                run.relations, replace(settings, min_lag=lag, top=min(settings.top, 50))
-            )[0]
+            longer = ranking.top_edges(run.relations, replace(settings, min_lag=lag, top=min(settings.top, 50)))[0]
             for edge in _described(run, "delayed", longer):
                 found.setdefault((edge.source, edge.target, edge.lag), edge)
     return sorted(list(found.values())[known:], key=lambda edge: -abs(edge.strength))
@@ -102,7 +94,5 @@ def selected(run: Run, top: int | None = None) -> tuple[dict[str, Any], Aggregat
         settings.top = top or settings.top
         aggregate(settings)
     result = findings.current(run, "aggregate")
-    kinds = (
-        [edge for edge in result.edges if edge.kind == kind][:top] for kind in ("delayed", "instantaneous")
-    )
+    kinds = ([edge for edge in result.edges if edge.kind == kind][:top] for kind in ("delayed", "instantaneous"))
     return settings.essential(), replace(result, edges=[edge for kind in kinds for edge in kind])

@@ -21,9 +21,7 @@ def split_half_overlap(
     if len(documents) < 2:
         return None, None
     halved = replace(selection, min_count=selection.min_count // 2)
-    one, other = (
-        top_edges(refit(training.in_documents(half)), halved) for half in np.array_split(documents, 2)
-    )
+    one, other = (top_edges(refit(training.in_documents(half)), halved) for half in np.array_split(documents, 2))
 
     def pairs(edges: Edges) -> list[tuple[int, int]]:
         return list(zip(edges.source.tolist(), edges.target.tolist(), strict=True))
@@ -33,9 +31,7 @@ def split_half_overlap(
     return len({*pairs(one[0])} & {*pairs(other[0])}), len(undirected[0] & undirected[1])
 
 
-def shuffled_max_strength(
-    training: CodeFiles, refit: Refit, selection: AggregateSettings, seed: int
-) -> float:
+def shuffled_max_strength(training: CodeFiles, refit: Refit, selection: AggregateSettings, seed: int) -> float:
     """The strongest delayed edge once each sequence's used tokens are in random order."""
 
     def shuffle(codes: Codes) -> Codes:

@@ -29,9 +29,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     for other in others:
         evidence.require_comparable(run, other)
     if "world" in run.manifest["settings"]:
-        raise InputError(
-            f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json."
-        )
+        raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
     relations = run.relations
     needed = memory_needed(len(relations.kept), relations.tau, device)
     room.need_memory(needed, "Train with fewer --latents or a lower --tau.", devices.memory(device))

@@ -20,9 +20,7 @@ SAME_EDGE = 0.5  # the least share of an edge's strength that counts as its recu
 
 def add_lift_intervals(edges: Sequence[Edge], held_out: CodeFiles, seed: int) -> None:
     counts = tally(held_out, edges, held_out.documents())
-    for edge, low, high, documents in zip(
-        edges, *counts.interval(seed), (counts.support > 0).sum(0), strict=True
-    ):
+    for edge, low, high, documents in zip(edges, *counts.interval(seed), (counts.support > 0).sum(0), strict=True):
         edge.documents = int(documents)
         if edge.lift is not None and len(counts.tokens) >= FEWEST_DOCUMENTS:
             edge.lift_low, edge.lift_high = float(low), float(high)
@@ -51,9 +49,7 @@ def add_token_control(edges: Sequence[Edge], held_out: CodeFiles) -> None:
         by_document = np.bincount(document[rows], x * y)
         scale = np.sqrt((x @ x) * (y @ y))
         edge.partial_correlation = float(by_document.sum() / scale) if scale > 0 else None
-        edge.beyond_token = bool(
-            np.sign(edge.weight) * by_document.sum() > needed * np.linalg.norm(by_document)
-        )
+        edge.beyond_token = bool(np.sign(edge.weight) * by_document.sum() > needed * np.linalg.norm(by_document))
 
 
 def require_comparable(run: Run, other: Run) -> None:
@@ -70,9 +66,7 @@ def add_recurrence(edges: Sequence[Edge], run: Run, other: Run, min_lag: int) ->
     """An edge recurs if the other run joins its features' nearest matches, with the same sign and enough strength."""
     features = np.unique(np.array([(edge.source, edge.target) for edge in edges], dtype=int))
     cosine = (run.dictionary.directions()[features] @ other.dictionary.directions().T).numpy()
-    nearest = (np.abs(cosine) if run.dictionary.dense else cosine).argmax(
-        1
-    )  # a dense feature's sign is arbitrary
+    nearest = (np.abs(cosine) if run.dictionary.dense else cosine).argmax(1)  # a dense feature's sign is arbitrary
     found = cosine[np.arange(len(features)), nearest]
     matched = (np.abs(found) if run.dictionary.dense else found) >= SAME_FEATURE
     theirs = {

@@ -50,9 +50,7 @@ class Collector:
             if row not in texts:
                 texts[row] = self._vocabulary.piece(int(codes.tokens[row]))
                 if BROKEN in texts[row]:
-                    texts[row] = self._vocabulary.passage(_sequence(codes, row), [codes.position[row]], 0, 0)[
-                        0
-                    ]
+                    texts[row] = self._vocabulary.passage(_sequence(codes, row), [codes.position[row]], 0, 0)[0]
             return texts[row]
 
         for feature, seen in self._seen.items():
@@ -94,12 +92,8 @@ class Collector:
         ]
 
     def _example(self, spot: _Spot, lag: int) -> Example:
-        text, spans = self._vocabulary.passage(
-            spot.ids, [spot.position, spot.position + lag], _BEFORE, _AFTER
-        )
-        return Example(
-            text, spans[0], spans[1], spot.values[0], spot.values[1], spot.score <= self._threshold
-        )
+        text, spans = self._vocabulary.passage(spot.ids, [spot.position, spot.position + lag], _BEFORE, _AFTER)
+        return Example(text, spans[0], spans[1], spot.values[0], spot.values[1], spot.score <= self._threshold)
 
 
 def label(tokens: Counter[str]) -> str:

@@ -66,7 +66,7 @@ def current(run: Run, command: str) -> Any:
     """The command's result with its own evidence alone, or None if it is missing or outdated."""
     if not (record := _record(run, command)):
         return None
-    body = dict(record["result"], path=run.path)
+    body: dict[str, Any] = dict(record["result"], path=run.path)
     body["edges"] = [_edge(edge) for edge in body["edges"]]
     if command == "probe":
         body["further"] = [_edge(edge) for edge in body["further"]]
@@ -101,11 +101,9 @@ def _edge(plain: dict[str, Any]) -> Edge:
         Example(**one | {name: tuple(one[name]) for name in ("source_span", "target_span")})
         for one in plain["examples"]
     ]
-    return Edge(**plain | {"examples": examples})
+    return replace(Edge(**plain), examples=examples)
 
 
 def _feature(plain: dict[str, Any]) -> Feature:
     contexts = [Context(**one | {"span": tuple(one["span"])}) for one in plain["contexts"]]
-    return Feature(
-        **plain | {"contexts": contexts, "top_tokens": [tuple(pair) for pair in plain["top_tokens"]]}
-    )
+    return replace(Feature(**plain), contexts=contexts, top_tokens=[tuple(pair) for pair in plain["top_tokens"]])

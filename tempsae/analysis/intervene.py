@@ -50,9 +50,7 @@ def judge(edge: Edge, differences: np.ndarray, error_rate: float, tests: int) ->
     freedom = len(differences) - 1
     margin = -stdtrit(freedom, error_rate / tests / 2) * error
     edge.effect, edge.effect_low, edge.effect_high = float(mean), float(mean - margin), float(mean + margin)
-    edge.p_value = float(
-        min(1.0, 2 * tests * stdtr(freedom, -np.sign(edge.weight) * mean / max(error, 1e-30)))
-    )
+    edge.p_value = float(min(1.0, 2 * tests * stdtr(freedom, -np.sign(edge.weight) * mean / max(error, 1e-30))))
     edge.verdict = "pass" if edge.p_value < error_rate else "fail"
 
 
@@ -86,9 +84,7 @@ class Steering:
             count = len(block) // 2
             features = np.concatenate([np.full(count, edge.source), generator.choice(others, count)])
             push = self._settings.strength * length * self._directions[features]
-            draws = (
-                torch.from_numpy(generator.random((edge.lag, count))).float().repeat(1, 2).to(block.device)
-            )
+            draws = torch.from_numpy(generator.random((edge.lag, count))).float().repeat(1, 2).to(block.device)
             target = self._continue(block[:, -1:], copy.deepcopy(cache), push, draws)[:, edge.target]
             found.append((target[:count] - target[count:]).cpu().numpy())
         return np.concatenate(found).astype(float)
@@ -100,9 +96,7 @@ class Steering:
             with model.editing(lambda _, push=push: push[:, None]):  # type: ignore[misc]
                 logits = model.network(token, past_key_values=cache, use_cache=True).logits[:, -1]
             cumulative = logits.float().softmax(-1).cumsum(-1)
-            token = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]).clamp(
-                max=logits.shape[1] - 1
-            )
+            token = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
             push = torch.zeros_like(push)
 
         def note(x: Tensor) -> Tensor:
@@ -124,8 +118,6 @@ def _prompts(run: Run, length: int, settings: InterveneSettings) -> Tensor:
         if len(ids) >= length and mask[length - 1]
     ]
     if not openings:
-        raise InputError(
-            f"No held-out sequence has the {length} tokens that a prompt needs. Extract longer text."
-        )
+        raise InputError(f"No held-out sequence has the {length} tokens that a prompt needs. Extract longer text.")
     order = np.resize(np.random.default_rng(settings.seed).permutation(len(openings)), settings.samples)
     return torch.from_numpy(np.stack([openings[index] for index in order])).long()

@@ -57,21 +57,14 @@ class Tallies:
         weights = np.ones(len(self.tokens)) if weights is None else weights
         with np.errstate(divide="ignore", invalid="ignore"):
             return (
-                (weights @ self.support)
-                * (weights @ self.tokens)
-                / (weights @ self.chances)
-                / (weights @ self.target)
+                (weights @ self.support) * (weights @ self.tokens) / (weights @ self.chances) / (weights @ self.target)
             )
 
     def interval(self, seed: int) -> np.ndarray:
         """[2, edges] a 95% interval from resampling the groups. A resample with no evidence counts as 0."""
         generator, count = np.random.default_rng(seed), len(self.tokens)
-        draws = (
-            np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES)
-        )
-        return np.quantile(
-            np.nan_to_num([self.lift(draw.astype(float)) for draw in draws]), [0.025, 0.975], axis=0
-        )
+        draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+        return np.quantile(np.nan_to_num([self.lift(draw.astype(float)) for draw in draws]), [0.025, 0.975], axis=0)
 
 
 def tally(chunks: Iterable[Codes], edges: Sequence[Edge], documents: np.ndarray | None = None) -> Tallies:

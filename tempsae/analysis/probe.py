@@ -31,9 +31,9 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     site = run.require_site("probe")
     if settings.data:
         text, chunks = "new text", _encoded(run, settings, _from_text(run, site, settings))
-    elif settings.store and (store := _matching_store(site, settings)).identity != run.manifest[
-        "settings"
-    ].get("store"):
+    elif settings.store and (store := _matching_store(site, settings)).identity != run.manifest["settings"].get(
+        "store"
+    ):
         ids = np.arange(len(store))[: settings.prompts]
         text, chunks = (
             f"the store {store.path}",
@@ -43,9 +43,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         text, chunks = "held-out text", _first_sequences(run.held_out_codes, settings.prompts)
     selection, chosen = selected(run, settings.top)
     vocabulary = Vocabulary(run.path, site, settings.trust_remote_code)
-    collector = Collector(
-        chosen.edges + further(run, selection, chosen.edges), vocabulary, settings.threshold
-    )
+    collector = Collector(chosen.edges + further(run, selection, chosen.edges), vocabulary, settings.threshold)
     prompts, tokens, started = 0, 0, time.perf_counter()
     for codes in chunks:
         collector.add(codes)
@@ -91,20 +89,14 @@ def _from_text(run: Run, site: Site, settings: ProbeSettings) -> Iterator[Batch]
     text = open_text([str(source) for source in settings.data], settings.text_field)  # type: ignore[union-attr]
     documents = text.documents()
     if text.identity == run.manifest["data"] and text.endless:
-        progress.note(
-            f"Skipping the {run.manifest['documents']:,} documents that the run's store was made from."
-        )
+        progress.note(f"Skipping the {run.manifest['documents']:,} documents that the run's store was made from.")
         documents = islice(documents, run.manifest["documents"], None)
     elif text.identity == run.manifest["data"]:
-        progress.warn(
-            "This is the text that the run's store was made from, so training may have seen these examples."
-        )
+        progress.warn("The run's store was made from this text, so training may have seen these examples.")
     model = LanguageModel(site, devices.choose(settings.device), settings.trust_remote_code).loaded()
     sequences = islice(tokenise(documents, model.tokenizer, site), settings.prompts)
     return (
-        model.batch(
-            [one.ids for one in group], [one.document for one in group], run.manifest["outlier_cutoff"]
-        )
+        model.batch([one.ids for one in group], [one.document for one in group], run.manifest["outlier_cutoff"])
         for group in groups(sequences, lambda one: len(one.ids), _CHUNK_TOKENS)
     )
 

@@ -22,11 +22,7 @@ def top_edges(relations: Relations, settings: AggregateSettings) -> tuple[Edges,
 
     def top(edges: Edges) -> Edges:
         common = relations.count >= settings.min_count
-        allowed = (
-            common[edges.source]
-            & common[edges.target]
-            & (settings.self_edges | (edges.source != edges.target))
-        )
+        allowed = common[edges.source] & common[edges.target] & (settings.self_edges | (edges.source != edges.target))
         edges = edges.take(allowed)
         size = np.abs(edges.weight if settings.rank == "raw" else relations.strength(edges))
         return edges.take(np.argsort(-size, kind="stable")[: settings.top])

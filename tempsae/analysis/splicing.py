@@ -11,13 +11,9 @@ from tempsae.model.codes import CodeFiles
 from tempsae.model.dictionary import Dictionary
 
 
-def ce_recovered(
-    model: LanguageModel, dictionary: Dictionary, held_out: CodeFiles, tokens: int
-) -> float | None:
+def ce_recovered(model: LanguageModel, dictionary: Dictionary, held_out: CodeFiles, tokens: int) -> float | None:
     """Over evenly spaced held-out sequences that hold about this many tokens."""
-    sequences = [
-        pair for codes in held_out for pair in zip(*codes.by_sequence("tokens", "mask"), strict=True)
-    ]
+    sequences = [pair for codes in held_out for pair in zip(*codes.by_sequence("tokens", "mask"), strict=True)]
     stride = -(-sum(len(ids) for ids, _ in sequences) // tokens)
     chosen = sorted(sequences[::stride], key=lambda pair: len(pair[0]))
     losses, done = np.zeros(3), 0
@@ -31,9 +27,7 @@ def ce_recovered(
     return float((zeroed - spliced) / (zeroed - clean)) if zeroed > clean else None
 
 
-def _losses(
-    model: LanguageModel, dictionary: Dictionary, ids: Tensor, mask: Tensor, counted: Tensor
-) -> list[float]:
+def _losses(model: LanguageModel, dictionary: Dictionary, ids: Tensor, mask: Tensor, counted: Tensor) -> list[float]:
     used, losses = mask[..., None], []
     for change in (
         torch.zeros_like,

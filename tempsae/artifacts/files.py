@@ -78,9 +78,7 @@ def inside(folder: Path, name: str) -> Path:
     """The file `name` of an artifact, refused if the name or a link leads out of its folder."""
     path = folder / name
     if not path.resolve().is_relative_to(folder.resolve()):
-        raise InputError(
-            f"{name!r} leads out of {folder}, so it is not used. Put the file itself in the folder."
-        )
+        raise InputError(f"{name!r} leads out of {folder}, so it is not used. Put the file itself in the folder.")
     return path
 
 

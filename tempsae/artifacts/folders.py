@@ -121,9 +121,7 @@ def existing(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool
             )
         return None
     if found != kind:
-        raise InputError(
-            f"{folder} is a {found.name}, so it cannot hold a {kind.name}. Choose another --out."
-        )
+        raise InputError(f"{folder} is a {found.name}, so it cannot hold a {kind.name}. Choose another --out.")
     if overwrite or read_manifest(folder, kind).get("cleared"):
         _clear(folder, kind)
         return None

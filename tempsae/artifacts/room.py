@@ -28,9 +28,7 @@ def need_disk(folder: Path, needed: float, remedy: str) -> None:
 
 def memory() -> int:
     """The machine's memory, or the container's limit if that is less."""
-    limits = [
-        text for path in _CGROUP_LIMITS if path.is_file() and (text := path.read_text().strip()).isdigit()
-    ]
+    limits = [text for path in _CGROUP_LIMITS if path.is_file() and (text := path.read_text().strip()).isdigit()]
     return min([psutil.virtual_memory().total, *map(int, limits)])
 
 
@@ -38,6 +36,4 @@ def need_memory(needed: float, remedy: str, available: int | None = None) -> Non
     """`available` is a GPU's memory; by default the host's."""
     available = available or memory()
     if needed > available:
-        raise InputError(
-            f"This needs about {size(needed)} of memory, and there is {size(available)}. {remedy}"
-        )
+        raise InputError(f"This needs about {size(needed)} of memory, and there is {size(available)}. {remedy}")

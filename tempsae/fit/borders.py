@@ -56,9 +56,7 @@ class Borders:
 
 def _border_rows(codes: Codes, tau: int) -> np.ndarray:
     """[tau + 1, N]: the number of the border row that lies l after each used token, or -1."""
-    place = np.arange(len(codes)) + tau * (
-        np.cumsum(codes.position == 0) - 1
-    )  # with tau blanks after each sequence
+    place = np.arange(len(codes)) + tau * (np.cumsum(codes.position == 0) - 1)  # with tau blanks after each sequence
     border = np.ones(place[-1] + tau + 1, bool)
     border[place[codes.mask]] = False
     number = np.where(border, np.cumsum(border) - 1, -1).astype(np.int32)

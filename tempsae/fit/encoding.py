@@ -47,12 +47,8 @@ def write_chunk(path: Path, dictionary: Dictionary, batches: Iterable[Batch], sc
         if scored:
             x = batch.activations - dictionary.weights["b_dec"]
             starts = torch.searchsorted(row.contiguous(), torch.arange(len(x), device=x.device))
-            decoded = embedding_bag(
-                feature, dictionary.weights["W_dec"], starts, mode="sum", per_sample_weights=value
-            )
-            squares = torch.stack(
-                [(x - decoded).square().sum(1), x.square().sum(1), torch.ones_like(x[:, 0])], 1
-            )
+            decoded = embedding_bag(feature, dictionary.weights["W_dec"], starts, mode="sum", per_sample_weights=value)
+            squares = torch.stack([(x - decoded).square().sum(1), x.square().sum(1), torch.ones_like(x[:, 0])], 1)
             terms = torch.cat([squares, x], 1).double()
             sums += torch.stack([terms[batch.mask].sum(0), terms.sum(0)])
     files.write_arrays(path, Codes.joined(pieces).arrays() | ({"sums": sums.cpu().numpy()} if scored else {}))
@@ -68,9 +64,7 @@ def write_codes(
     total, done = int(store.index.length[ids].sum()), 0
     for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
         if number % ranks.size == ranks.rank and not path.exists():
-            write_chunk(
-                path, dictionary, map(store.read, store.grouped(chunk, batch_tokens)), part == "held-out"
-            )
+            write_chunk(path, dictionary, map(store.read, store.grouped(chunk, batch_tokens)), part == "held-out")
         done += int(store.index.length[chunk].sum())
         progress.step(f"Encoding {part} tokens", done, total)
     ranks.wait()
@@ -80,9 +74,7 @@ def write_codes(
 def quality(held_out: CodeFiles) -> Quality:
     usage = Usage.of(held_out, held_out.n)
     if usage.tokens < 2:
-        raise InputError(
-            "The held-out documents have fewer than two used tokens. Extract more, or longer, text."
-        )
+        raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
     masked, unmasked = (_explained(sums) for sums in _sums(held_out.paths))
     l0, dead_share = usage.count.sum() / usage.tokens, (usage.count == 0).mean()
     return Quality(usage.tokens, len(held_out.documents()), masked, unmasked, float(l0), float(dead_share))

@@ -32,9 +32,7 @@ def dictionary_of(fit: SquareFit) -> Dictionary:
 def relations_of(fit: SquareFit, usage: Usage) -> Relations:
     lengths = fit.mixing.norm(dim=0)
     matrices = torch.cat([fit.instantaneous[None], fit.lagged]) * lengths[:, None] / lengths
-    return Relations.of(
-        Edges.of_dense(matrices), len(fit.lagged), usage, np.argsort(fit.order.long().numpy())
-    )
+    return Relations.of(Edges.of_dense(matrices), len(fit.lagged), usage, np.argsort(fit.order.long().numpy()))
 
 
 def save_square_run(folder: Path, fit: SquareFit, held_out: Batch, settings: dict[str, Any]) -> None:

@@ -17,15 +17,11 @@ def slab(ahead: Tensor, behind: Tensor, features: Tensor) -> Tensor:
 
 
 def slab_plain(ahead: Tensor, behind: Tensor, features: Tensor) -> Tensor:
-    return torch.cat(
-        [behind[features, 1:].flip(1), ahead[:, :, features].permute(2, 1, 0)], dim=1
-    ).contiguous()
+    return torch.cat([behind[features, 1:].flip(1), ahead[:, :, features].permute(2, 1, 0)], dim=1).contiguous()
 
 
 @kernel
-def _slab(
-    start: int, stop: int, ahead: np.ndarray, behind: np.ndarray, features: np.ndarray, out: np.ndarray
-) -> None:
+def _slab(start: int, stop: int, ahead: np.ndarray, behind: np.ndarray, features: np.ndarray, out: np.ndarray) -> None:
     sources, tau = len(ahead), ahead.shape[1] - 1
     for delta in range(start, stop):
         for s in range(len(features) if delta else 0):
@@ -50,9 +46,7 @@ def gather(gram: Tensor, sums: Tensor, first: int, source: Tensor, lag: Tensor) 
 def gather_plain(gram: Tensor, sums: Tensor, first: int, source: Tensor, lag: Tensor) -> None:
     target, a = ((source >= first) & (source < first + len(sums))).nonzero(as_tuple=True)
     delta = lag[target, a, None] - lag[target]
-    gram[target, a] += sums[source[target, a, None] - first, delta.clamp(min=0), source[target]] * (
-        delta >= 0
-    )
+    gram[target, a] += sums[source[target, a, None] - first, delta.clamp(min=0), source[target]] * (delta >= 0)
 
 
 @kernel
@@ -72,7 +66,8 @@ def _gather(
 def centre(gram: Tensor, mean: Tensor, sums: Tensor, rows: Tensor, lag: Tensor) -> None:
     """Mirror what `gather` added, and remove the columns' means [targets, W].
 
-    `sums[:, a, l]` is column a's sum over the rows where lag l is used, and `rows[l, l']` counts the rows where both are.
+    `sums[:, a, l]` is column a's sum over the rows where lag l is used, and `rows[l, l']` counts the rows where
+    both lags are.
     """
     if gram.is_cpu:
         spread(_centre, len(gram), gram, mean, sums, rows, lag)

@@ -27,16 +27,12 @@ class Trainer:
         self.plan, self.step = plan, 0
         self._feed, self._ranks = feed, ranks
         self.model = model = Objective(width, plan.latents, plan.topk, plan.tau, plan.alpha > 0).to(device)
-        self._idle = torch.zeros(
-            plan.latents, dtype=torch.int64, device=device
-        )  # steps since each feature fired
+        self._idle = torch.zeros(plan.latents, dtype=torch.int64, device=device)  # steps since each feature fired
         relations_lr = _RELATIONS_LR / (1 if plan.topk else ((plan.tau + 1) * plan.latents) ** 0.5)
         groups = [{"params": [model.W_enc, model.b_enc, model.W_dec, model.b_dec], "peak": plan.lr}]
         if model.relates:
             groups.append({"params": [model.relations], "peak": relations_lr})
-        self._adam = torch.optim.AdamW(
-            groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=plan.weight_decay, fused=True
-        )
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=plan.weight_decay, fused=True)
         self._trained = [parameter for group in self._adam.param_groups for parameter in group["params"]]
         for parameter in self._trained:
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -77,8 +73,9 @@ class Trainer:
                 self._ranks.sum(parameter.grad)
             self._idle.add_(1).mul_(model.b_enc.grad == 0)
             # Only the turning of a unit row counts; Adam would waste its scale on the part that lengthens it.
-            along = torch.linalg.vecdot(model.W_dec.grad, model.W_dec)
-            model.W_dec.grad.addcmul_(along[:, None], model.W_dec, value=-1)
+            turn = model.W_dec.grad
+            assert turn is not None
+            turn.addcmul_(torch.linalg.vecdot(turn, model.W_dec)[:, None], model.W_dec, value=-1)
         for group in self._adam.param_groups:
             group["lr"] = group["peak"] * plan.rate(self.step)
         self._adam.step()
@@ -93,9 +90,7 @@ class Trainer:
         interval = min(max(64, _UPKEEP_TOKENS // plan.batch_size), max(8, plan.steps // 12))
         if step % interval:
             return
-        generator = torch.Generator().manual_seed(
-            int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0])
-        )
+        generator = torch.Generator().manual_seed(int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0]))
         sample_tokens = min(_SAMPLE_TOKENS, max(2048, interval * plan.batch_size // 12))
         if step == 0:
             upkeep.initialise(model, self._feed.sample(step, _SAMPLE_TOKENS), generator)
@@ -105,9 +100,7 @@ class Trainer:
                 self._refresh(sample.codes)
             if plan.topk:
                 last = step + interval >= _UPKEEP_SHARE * plan.steps
-                self._forget(
-                    retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator)
-                )
+                self._forget(retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator))
         model.constrain()
         self._ranks.agree(*self.state().values())
 

@@ -27,9 +27,7 @@ class Stage1:
     tokens_per_second: float | None  # None if no step was left
 
 
-def run_stage1(
-    trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: int, project: str | None
-) -> Stage1:
+def run_stage1(trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: int, project: str | None) -> Stage1:
     plan, checkpoint = trainer.plan, files.inside(folder, CHECKPOINT)
     if checkpoint.exists():
         _restore(trainer, checkpoint)
@@ -46,17 +44,10 @@ def run_stage1(
                 _require_finite(bool(loss.isfinite()), step, saved)
                 entry = {"step": step, "tokens": step * plan.batch_size, "loss": float(loss)}
                 entry |= {name: float(term) for name, term in terms._asdict().items()}
-                record(
-                    entry
-                    | {"dead_share": float(trainer.dead.float().mean()), "lr": plan.lr * plan.rate(step - 1)}
-                )
-                progress.step(
-                    "Training", step * plan.batch_size, plan.steps * plan.batch_size, f"loss {loss:.4f}"
-                )
+                record(entry | {"dead_share": float(trainer.dead.float().mean()), "lr": plan.lr * plan.rate(step - 1)})
+                progress.step("Training", step * plan.batch_size, plan.steps * plan.batch_size, f"loss {loss:.4f}")
             if step % checkpoint_every == 0 or last:
-                _require_finite(
-                    all(tensor.isfinite().all() for tensor in trainer.state().values()), step, saved
-                )
+                _require_finite(all(tensor.isfinite().all() for tensor in trainer.state().values()), step, saved)
                 if ranks.leads:
                     _save(trainer, checkpoint)
                 saved = step

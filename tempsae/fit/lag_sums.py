@@ -35,9 +35,7 @@ def add_lag_sums_plain(sums: Tensor, codes: Codes, first: int, direction: int = 
 def dense(codes: Codes, device: torch.device) -> Tensor:
     """[N, n], with only the non-zeros sent to the device."""
     entries = codes.z.tocoo()
-    row, column, value = (
-        torch.from_numpy(part).to(device) for part in (entries.row, entries.col, entries.data)
-    )
+    row, column, value = (torch.from_numpy(part).to(device) for part in (entries.row, entries.col, entries.data))
     return torch.zeros(codes.z.shape, device=device).index_put_((row, column), value)
 
 

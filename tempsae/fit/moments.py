@@ -47,9 +47,7 @@ def memory_needed(n: int, tau: int, device: torch.device) -> int:
 
 
 class Moments:
-    def __init__(
-        self, chunks: Iterable[Codes], n: int, tau: int, device: torch.device, ranks: Ranks = ALONE
-    ) -> None:
+    def __init__(self, chunks: Iterable[Codes], n: int, tau: int, device: torch.device, ranks: Ranks = ALONE) -> None:
         """`chunks` are this rank's codes, and are gone through many times."""
         self.n, self.tau, self.device = n, tau, device
         self._chunks, self._ranks = chunks, ranks
@@ -58,9 +56,7 @@ class Moments:
         rows, sums = np.zeros((tau + 1, tau + 1)), np.zeros((n, tau + 1, tau + 1))
         for codes in chunks:
             _add_border_means(codes, rows, sums)
-        self.rows, self._sums = (
-            ranks.sum(torch.from_numpy(total).to(device)).float() for total in (rows, sums)
-        )
+        self.rows, self._sums = (ranks.sum(torch.from_numpy(total).to(device)).float() for total in (rows, sums))
         self.pairs = self.rows.diagonal().clamp(min=1)
         self.lag_means = (self._sums.diagonal(dim1=1, dim2=2) / self.pairs).T.contiguous()  # [tau + 1, n]
         self._later_means = (self._sums[:, 0] / self.pairs).T.contiguous()
@@ -91,17 +87,13 @@ class Moments:
             else:
                 ahead = behind = self._table
             for start in range(0, len(ahead), step):
-                slab = gathering.slab(
-                    ahead[start : start + step], behind[:, :, start : start + step], features
-                )
+                slab = gathering.slab(ahead[start : start + step], behind[:, :, start : start + step], features)
                 block = slice(first + start, first + start + slab.shape[2])
                 yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
 
     def grams(self, groups: Sequence[Columns]) -> list[Tensor]:
         """The exact [targets, W, W] Gram matrices of each group's columns."""
-        grams = [
-            torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups
-        ]
+        grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
         for codes in self._chunks:
             borders = Borders(codes, self.tau)
             for group, gram in zip(groups, grams, strict=True):

@@ -47,9 +47,7 @@ class Sample:
 
     def total(self, values: Tensor, part: slice = slice(None)) -> Tensor:
         """Per-firing values [N, k], summed for each feature."""
-        return values.new_zeros(self.codes.z.shape[1]).index_add(
-            0, self.indices[part].flatten(), values.flatten()
-        )
+        return values.new_zeros(self.codes.z.shape[1]).index_add(0, self.indices[part].flatten(), values.flatten())
 
 
 def retire_copies(model: Objective, sample: Sample) -> Tensor:
@@ -105,7 +103,7 @@ def _copies(model: Objective, sample: Sample) -> Tensor:
 
 
 def _error_axes(sample: Sample, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """For each feature: the main axis of the error where it fires, and the error's variance and sum of squares along it.
+    """For each feature: the error's main axis where it fires, and the error's variance and sum of squares along it.
 
     The axis comes from half of the tokens and the sizes from the rest, so that chance does not inflate them.
     """

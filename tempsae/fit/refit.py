@@ -33,7 +33,7 @@ Sources = Literal["all", "delayed", "own"]
 
 
 def default_penalty(tokens: int) -> float:
-    """Five standard errors of a correlation, and never less than 0.02: weaker edges are many, and cost more than they tell."""
+    """Five standard errors of a correlation, and at least 0.02: weaker edges are many, and slow to fit."""
     return max(0.02, 5 / max(tokens, 1) ** 0.5)
 
 
@@ -50,9 +50,7 @@ class _Sets:
 
     @staticmethod
     def joined(*parts: "_Sets") -> "_Sets":
-        whole = _Sets(
-            *(torch.cat([getattr(part, name) for part in parts]) for name in ("target", "column", "weight"))
-        )
+        whole = _Sets(*(torch.cat([getattr(part, name) for part in parts]) for name in ("target", "column", "weight")))
         return whole.take(whole.target.argsort(stable=True))
 
 
@@ -63,9 +61,7 @@ def refit(moments: Moments, penalty: float | None, sources: Sources = "all") -> 
     sets = sets.take(sets.weight != 0)
     columns = (sets.column % moments.n, sets.target, sets.column // moments.n, sets.weight)
     edges = Edges(*(column.cpu().numpy() for column in columns))
-    return Relations.of(
-        edges, moments.tau, moments.usage, moments.usage.order(), moments.lag_means.cpu().numpy()
-    )
+    return Relations.of(edges, moments.tau, moments.usage, moments.usage.order(), moments.lag_means.cpu().numpy())
 
 
 class _Problem:
@@ -115,9 +111,7 @@ class _Problem:
             busy = torch.isin(sets.target, targets)
             solved, slack = self.solve(_Sets.joined(sets.take(busy), new), targets)
             # The first rounds let in many redundant columns. Later sets only grow, so the rounds cannot cycle.
-            sets = _Sets.joined(
-                sets.take(~busy), solved.take(slack > self.settled / 3) if number < 3 else solved
-            )
+            sets = _Sets.joined(sets.take(~busy), solved.take(slack > self.settled / 3) if number < 3 else solved)
         return sets
 
     def screen(self, sets: _Sets, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,9 +136,7 @@ class _Problem:
                     feature * (2 * tau + 1) + tau + at - their_lag,
                     residual.weight * scale[at, their_lag],
                 )
-                pull = embedding_bag(
-                    index, slab.flatten(0, 1), starts, mode="sum", per_sample_weights=weights
-                )
+                pull = embedding_bag(index, slab.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
                 torch.div(pull.abs_(), self.penalty(targets[:, None], source, lag[at]), out=score[:, at])
             score[:, 0] *= self.order[source] < self.order[targets, None]
             inside = (sets.column % n >= block.start) & (sets.column % n < block.stop)
@@ -162,9 +154,7 @@ class _Problem:
         starts = torch.searchsorted(sets.target, targets)
         sizes = torch.searchsorted(sets.target, targets, right=True) - starts
         groups, places = [], []
-        for chosen in (
-            sizes.argsort(stable=True).split(_GROUP) if len(targets) else ()
-        ):  # like sizes pad least
+        for chosen in sizes.argsort(stable=True).split(_GROUP) if len(targets) else ():  # like sizes pad least
             slot = torch.arange(-1, int(sizes[chosen].max()), device=targets.device)
             real = (slot >= 0) & (slot < sizes[chosen, None])
             entry = torch.where(real, starts[chosen, None] + slot, 0)
@@ -174,9 +164,7 @@ class _Problem:
         weight, slack = sets.weight.clone(), torch.zeros_like(sets.weight)
         for group, (entry, real), gram in zip(groups, places, self.moments.grams(groups), strict=True):
             penalty = self.penalty(group.source[:, :1], group.source, group.lag)
-            varies = (
-                gram.diagonal(dim1=1, dim2=2) > 1e-5 * self.moments.usage.tokens * self.sd[group.source] ** 2
-            )
+            varies = gram.diagonal(dim1=1, dim2=2) > 1e-5 * self.moments.usage.tokens * self.sd[group.source] ** 2
             penalty[~(real & varies)] = torch.inf
             u = weight[entry] * real
             u[:, 0] = -1

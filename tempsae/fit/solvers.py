@@ -67,9 +67,7 @@ class Fitting:
             needed = max(needed, self._plan.memory(self.store.width))
         remedy = "Lower --tau, or relate fewer features with --keep."
         if not settings.sae:
-            remedy = "Lower --latents, --tau or --batch-size" + (
-                "." if settings.topk else ", or use a --topk above 0."
-            )
+            remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
         room.need_memory(needed + (1 << 29), remedy, devices.memory(self.device))
         if not settings.sae:
             checkpoints = self._plan.memory(self.store.width) * 0.6
@@ -123,7 +121,7 @@ class Fitting:
         if explained < LOW_EXPLAINED_VARIANCE:
             progress.warn(
                 f"That explained variance is low (under {LOW_EXPLAINED_VARIANCE:.0%}), so these may not be the "
-                "activations that the SAE was trained on, and its edges may mean little. `extract --sae` follows the SAE."
+                "activations that it was trained on, and its edges may mean little. Use `extract --sae`."
             )
         fields: dict[str, Any] = {"neuronpedia": neuronpedia}
         self._finish(identity, Model(dictionary, self._refit(training, fields)), training, held_out, fields)

@@ -22,9 +22,7 @@ def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Gener
     """Set the normalisation, and point each feature somewhere, with its encoder row tied to its decoder row."""
     x = torch.cat([batch.activations[batch.mask] for batch in sample])
     if len(x) < 2 or not (x != x[0]).any():
-        raise InputError(
-            "The training documents have no used tokens that differ. Extract more, or longer, text."
-        )
+        raise InputError("The training documents have no used tokens that differ. Extract more, or longer, text.")
     model.mean.copy_(x.mean(0))
     model.scale.copy_((x - model.mean).norm(dim=1).square().mean().sqrt())
     n, width = model.W_dec.shape

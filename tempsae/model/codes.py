@@ -79,9 +79,7 @@ class Codes:
     @cached_property
     def remaining(self) -> np.ndarray:
         """How many tokens follow each one in its sequence."""
-        return (np.repeat(self.offsets[1:], np.diff(self.offsets)) - 1 - np.arange(len(self))).astype(
-            np.int32
-        )
+        return (np.repeat(self.offsets[1:], np.diff(self.offsets)) - 1 - np.arange(len(self))).astype(np.int32)
 
     def by_sequence(self, *names: str) -> list[list[np.ndarray]]:
         """The per-token columns of these names, each cut into its sequences."""
@@ -105,11 +103,7 @@ class Codes:
 
     def only(self, features: np.ndarray) -> Self:
         """These features, renumbered from 0 in the order given."""
-        return (
-            self
-            if np.array_equal(features, np.arange(self.z.shape[1]))
-            else replace(self, z=self.z[:, features])
-        )
+        return self if np.array_equal(features, np.arange(self.z.shape[1])) else replace(self, z=self.z[:, features])
 
     def pieces(self, tokens: int) -> Iterator[Self]:
         """Runs of whole sequences, of about this many tokens."""

@@ -58,9 +58,7 @@ class Dictionary:
 
     def pre(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.width:
-            raise InputError(
-                f"These activations are {x.shape[-1]} wide, and the dictionary reads {self.width}."
-            )
+            raise InputError(f"These activations are {x.shape[-1]} wide, and the dictionary reads {self.width}.")
         w = self.weights
         return devices.linear(x.to(w["b_in"]) - w["b_in"], w["W_enc"], w["b_enc"])
 

@@ -31,9 +31,7 @@ def sparse_noise_plain(
     row = torch.arange(tokens, device=values.device) + lag  # [lags, N] where each token's codes land
     reaches = (row < tokens) & (position[row.clamp(max=tokens - 1)] >= lag)
     chosen = indices.flatten()
-    amount = (
-        weight.index_select(1, chosen).unflatten(1, indices.shape) * (reaches[..., None] * values)[..., None]
-    )
+    amount = weight.index_select(1, chosen).unflatten(1, indices.shape) * (reaches[..., None] * values)[..., None]
     cell = row.clamp(max=tokens - 1)[..., None, None] * n + targets[:, indices]
     z = values.new_zeros(tokens, n).scatter(1, indices, values)
     e = z.flatten().index_add(0, cell.flatten(), amount.flatten(), alpha=-1).view(tokens, n)
@@ -66,7 +64,7 @@ class _Fused(torch.autograd.Function):
         return norms.sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, indices, _, _, slope = saved = ctx.saved_tensors
         by_lag, weight_grad = torch.zeros(len(weight), *values.shape), torch.zeros_like(weight)
         spread(_backward, len(weight), *saved, by_lag, weight_grad)

@@ -80,9 +80,7 @@ class Objective(nn.Module):
         if not self.relates:
             noise_l1 = code_l1
         elif self.k:
-            noise_l1 = noise.sparse_noise(
-                z, self.relations, indices, self.targets, batch.position, batch.mask
-            )
+            noise_l1 = noise.sparse_noise(z, self.relations, indices, self.targets, batch.position, batch.mask)
         else:
             noise_l1 = noise.dense_noise(z, self.relations, batch.position, batch.mask)
         n = len(self.W_dec)
@@ -108,9 +106,7 @@ class Objective(nn.Module):
         b_dec = self.mean + self.scale * self.b_dec
         b_enc = self.scale * self.b_enc + self.W_enc @ (b_dec - self.mean)
         weights = {"W_enc": self.W_enc, "b_enc": b_enc, "b_in": b_dec, "W_dec": self.W_dec, "b_dec": b_dec}
-        return Dictionary(
-            "topk" if self.k else "linear", self.k, {name: w.detach() for name, w in weights.items()}
-        )
+        return Dictionary("topk" if self.k else "linear", self.k, {name: w.detach() for name, w in weights.items()})
 
     def edges(self) -> Edges:
         if not self.k:
@@ -130,6 +126,6 @@ class _SquaredError(torch.autograd.Function):
         return torch.linalg.vector_norm(error, dim=1).square().sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         slope = ctx.saved_tensors[0] * (2 * grad)
         return slope, slope.sum(0), None, None

@@ -63,19 +63,13 @@ class Description:
         if not (name := given or self.model) or (self.layer is None and layer is None):
             raise InputError(f"The SAE {self.name} does not say where it reads. Give --model and --layer.")
         if stand_in:
-            progress.warn(
-                f"Reading {given} in place of the SAE's model, {self.model}. They must be the same model."
-            )
+            progress.warn(f"Reading {given} in place of the SAE's model, {self.model}. They must be the same model.")
         at = layer if self.layer is None else self.layer
         return Wanted(name, at, hook or self.hook, self.bos, self.centred, self.model if stand_in else None)
 
     def check(self, site: Site | None, width: int, trust_remote_code: bool) -> None:
         """Refuse a store that does not hold the activations that this SAE reads."""
-        if (
-            difference := "width"
-            if width != self.width
-            else site and self._difference(site, trust_remote_code)
-        ):
+        if difference := "width" if width != self.width else site and self._difference(site, trust_remote_code):
             raise InputError(
                 f"The store and the SAE differ in {difference}. The store holds {site or f'an array of width {width}'}"
                 f"; the SAE {self.name} reads {self}. Make a store with `tempsae extract --sae {self.name}`."
@@ -97,13 +91,9 @@ class Description:
             from transformers import AutoTokenizer
 
             try:
-                theirs = hub.tokenizer_fingerprint(
-                    hub.load(AutoTokenizer, self.model, None, trust_remote_code)
-                )
+                theirs = hub.tokenizer_fingerprint(hub.load(AutoTokenizer, self.model, None, trust_remote_code))
             except InputError:
-                progress.warn(
-                    f"The tokenizer of {self.model} is out of reach, so the store's is not compared with it."
-                )
+                progress.warn(f"The tokenizer of {self.model} is out of reach, so the store's is not compared with it.")
                 return None
             if theirs != site.tokenizer:
                 return f"tokenizer ({site.tokenizer} against {theirs})"
@@ -157,9 +147,7 @@ def describe(name: str) -> Description:
         raise _cannot(name, f"has the architecture {config['architecture']}", "TopK, JumpReLU, ReLU or gated")
     if (scaling := config.get("normalize_activations", "none")) not in ("none", "expected_average_only_in"):
         raise _cannot(name, f"has normalize_activations={scaling}", "one with its normalisation folded in")
-    if odd := [
-        key for key, value in options.items() if value and key not in {*_HARMLESS, "center_writing_weights"}
-    ]:
+    if odd := [key for key, value in options.items() if value and key not in {*_HARMLESS, "center_writing_weights"}]:
         raise _cannot(name, f"loads its model with {', '.join(odd)}", "one without that")
     if hook == "attention" and options.get("fold_value_biases"):
         raise _cannot(name, "loads its model with fold_value_biases", "one without that")
@@ -187,9 +175,7 @@ def _parse_hook(name: str, hook_name: str | None) -> tuple[int | None, str]:
         for hook, spellings in _HOOK_NAMES.items():
             if (match[2] or "") in spellings:
                 return int(match[1]), hook
-    raise _cannot(
-        name, f"reads {hook_name}", "one on a block's input or output, or its MLP or attention output"
-    )
+    raise _cannot(name, f"reads {hook_name}", "one on a block's input or output, or its MLP or attention output")
 
 
 @cache
@@ -259,9 +245,7 @@ def save(folder: Path, dictionary: Dictionary, site: Site | None) -> None:
             "model_from_pretrained_kwargs": {"center_writing_weights": site.centred},
         }
     config = {
-        "architecture": next(
-            theirs for theirs, ours in _ACTIVATIONS.items() if ours == dictionary.activation
-        ),
+        "architecture": next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == dictionary.activation),
         "d_in": dictionary.width,
         "d_sae": dictionary.features,
         "dtype": "float32",

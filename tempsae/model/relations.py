@@ -47,9 +47,7 @@ class Usage:
     effective_count: np.ndarray  # (sum z^2)^2 / sum z^4, which faint firings do not raise
 
     @classmethod
-    def of(
-        cls, chunks: Iterable[Codes], n: int, ranks: Ranks = ALONE, device: torch.device | None = None
-    ) -> Self:
+    def of(cls, chunks: Iterable[Codes], n: int, ranks: Ranks = ALONE, device: torch.device | None = None) -> Self:
         sums = np.zeros((5, n))
         for codes in chunks:
             value = codes.z.data.astype(np.float64)
@@ -60,9 +58,7 @@ class Usage:
         count, first, second, fourth, tokens = ranks.sum(torch.from_numpy(sums).to(device)).cpu().numpy()
         mean, square = first / max(tokens[0], 1), second / max(tokens[0], 1)
         variance = np.where(square - mean**2 > 1e-10 * square, square - mean**2, 0)
-        return cls(
-            int(tokens[0]), count.astype(np.int64), mean, np.sqrt(variance), second**2 / (fourth + 1e-300)
-        )
+        return cls(int(tokens[0]), count.astype(np.int64), mean, np.sqrt(variance), second**2 / (fourth + 1e-300))
 
     def only(self, features: np.ndarray) -> Self:
         return type(self)(self.tokens, *(getattr(self, field.name)[features] for field in fields(self)[1:]))
@@ -86,20 +82,14 @@ class Relations:
     sd: np.ndarray
 
     @classmethod
-    def of(
-        cls, edges: Edges, tau: int, usage: Usage, order: np.ndarray, lag_means: np.ndarray | None = None
-    ) -> Self:
+    def of(cls, edges: Edges, tau: int, usage: Usage, order: np.ndarray, lag_means: np.ndarray | None = None) -> Self:
         """`lag_means[l, j]` is the mean of source j at lag l; by default its overall mean."""
         n = len(usage.mean)
         source, target, lag = (column.astype(np.int64) for column in edges[:3])
         source_mean = usage.mean[source] if lag_means is None else lag_means[lag, source]
-        offset = 0.0 - np.bincount(lag * n + target, edges.weight * source_mean, (tau + 1) * n).reshape(
-            tau + 1, n
-        )
+        offset = 0.0 - np.bincount(lag * n + target, edges.weight * source_mean, (tau + 1) * n).reshape(tau + 1, n)
         offset[0] += usage.mean
-        tidy = Edges(source, target, lag, edges.weight.astype(np.float32)).take(
-            np.lexsort((lag, source, target))
-        )
+        tidy = Edges(source, target, lag, edges.weight.astype(np.float32)).take(np.lexsort((lag, source, target)))
         return cls(tidy, offset.astype(np.float32), order, np.arange(n), usage.count, usage.mean, usage.sd)
 
     def widened(self, kept: np.ndarray, usage: Usage) -> Self:
@@ -129,9 +119,7 @@ class Relations:
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self:
-        return cls(
-            Edges(*(arrays[name] for name in Edges._fields)), *(arrays[f.name] for f in fields(cls)[1:])
-        )
+        return cls(Edges(*(arrays[name] for name in Edges._fields)), *(arrays[f.name] for f in fields(cls)[1:]))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return self.edges._asdict() | {field.name: getattr(self, field.name) for field in fields(self)[1:]}

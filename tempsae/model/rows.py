@@ -99,9 +99,7 @@ def sample_plain(indices: Tensor, x: Tensor, table: Tensor) -> Tensor:
 
 
 @kernel
-def _sample(
-    start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np.ndarray, out: np.ndarray
-) -> None:
+def _sample(start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     for t in range(start, stop):
         row = x[t]
         for a in range(indices.shape[1]):
@@ -130,7 +128,7 @@ class TopK(torch.autograd.Function):
         return pre.gather(1, indices).float(), indices
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, Tensor, Tensor, None]:
         x, indices = ctx.saved_tensors
         bias = grad.new_zeros(ctx.n).index_add_(0, indices.flatten(), grad.flatten())
         return None, combine_transposed(indices, grad, x, ctx.n), bias, None
@@ -145,7 +143,7 @@ class Decode(torch.autograd.Function):
         return combine(indices, values.detach(), weight.detach())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
         indices, values, weight = ctx.saved_tensors
         grad = grad.contiguous()
         return (

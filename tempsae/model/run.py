@@ -70,9 +70,7 @@ class Run:
         self.path = Path(location)
         self.manifest = folders.read_manifest(location, folders.RUN)
         if not self.manifest.get("finished"):
-            raise InputError(
-                f"The run {self.path} is unfinished. Run the same `tempsae train` again to resume it."
-            )
+            raise InputError(f"The run {self.path} is unfinished. Run the same `tempsae train` again to resume it.")
         self.site = site_of(self.manifest)
         self.identity = files.fingerprint(self.manifest["files"])
 
@@ -97,9 +95,7 @@ class Run:
         return self._codes("held-out")
 
     def _codes(self, part: str) -> CodeFiles:
-        seals = {
-            name: seal for name, seal in self.manifest["files"].items() if name.startswith(f"codes/{part}-")
-        }
+        seals = {name: seal for name, seal in self.manifest["files"].items() if name.startswith(f"codes/{part}-")}
         codes = CodeFiles([files.inside(self.path, name) for name in seals], self.manifest["features"])
         for path, seal in zip(codes.paths, seals.values(), strict=True):
             files.check_content(path, seal)

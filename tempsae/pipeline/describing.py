@@ -17,13 +17,10 @@ def info(settings: InfoSettings) -> InfoResult:
     kind = folders.kind_of(folder)
     if kind not in (folders.STORE, folders.RUN):
         cause = "it has no store.json or run.json" if folder.exists() else "it does not exist"
-        raise InputError(
-            f"{folder} is neither a store nor a run: {cause}. Give a folder from `extract` or `train`."
-        )
+        raise InputError(f"{folder} is neither a store nor a run: {cause}. Give a folder from `extract` or `train`.")
     manifest = folders.read_manifest(folder, kind)
-    finished, details = False, {}
-    if not manifest.get("cleared"):
-        finished, details = (_store if kind == folders.STORE else _run)(folder, manifest, settings.verify)
+    describe = _store if kind == folders.STORE else _run
+    finished, details = (False, {}) if manifest.get("cleared") else describe(folder, manifest, settings.verify)
     return InfoResult(folder, kind.name, manifest["format_version"], finished, details)
 
 

@@ -56,9 +56,7 @@ def _from_text(settings: ExtractSettings, ranks: Ranks) -> tuple[Path, float | N
     return folder, extraction.write(folder, share, settings.overwrite)
 
 
-def open_model(
-    wanted: sites.Wanted, settings: ExtractSettings | TrainSettings, device: torch.device
-) -> LanguageModel:
+def open_model(wanted: sites.Wanted, settings: ExtractSettings | TrainSettings, device: torch.device) -> LanguageModel:
     site, tokenizer = sites.resolve(wanted, settings.context, settings.dtype, settings.trust_remote_code)
     model = LanguageModel(site, device, settings.trust_remote_code)
     model.tokenizer = tokenizer

@@ -39,8 +39,7 @@ def read_file(path: Path, name: str) -> Any:
         raise InputError(f"{name} cannot be read: {error.strerror}. Name a YAML file.") from error
     if len(content) > MAX_BYTES:
         raise InputError(
-            f"{name} is over {MAX_BYTES // 1000} kB, the limit for a recipe. "
-            "Name many files by their folder or a glob."
+            f"{name} is over {MAX_BYTES // 1000} kB, the limit for a recipe. Name many files by their folder or a glob."
         )
     return _parse(content, name, lines=True)
 
@@ -98,9 +97,7 @@ class _Reader(yaml.SafeLoader):
         self._hold_limits(depth, self._expanded, node.start_mark)
         if node.tag not in _TAGS:
             tag = "<<" if node.tag == _CORE + "merge" else node.tag.replace(_CORE, "!!")
-            raise InputError(
-                f"{self._where(node.start_mark)}: a recipe cannot use {tag}. Write the values out."
-            )
+            raise InputError(f"{self._where(node.start_mark)}: a recipe cannot use {tag}. Write the values out.")
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node.tag, node.value)
         if isinstance(node, yaml.SequenceNode):
@@ -113,9 +110,7 @@ class _Reader(yaml.SafeLoader):
                 raise entry.refusal("a key must be a name.")
             name = key.value.replace("-", "_")
             if name in entries:
-                raise entry.refusal(
-                    f"{key.value!r} is given twice (first at {entries[name].where}). Keep one."
-                )
+                raise entry.refusal(f"{key.value!r} is given twice (first at {entries[name].where}). Keep one.")
             entries[name] = entry
         return entries
 

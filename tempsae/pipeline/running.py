@@ -43,9 +43,7 @@ def run_recipe(settings: RunSettings) -> RunResult:
 
     jobs = list(chosen.values())
     if len(jobs) > 1 and "report" in jobs[0].steps and first_rank:
-        overlay = replace(
-            jobs[0].steps["report"], runs=[job.path for job in jobs], out=plan.out / "report.html"
-        )
+        overlay = replace(jobs[0].steps["report"], runs=[job.path for job in jobs], out=plan.out / "report.html")
         _step("report", overlay)
     return RunResult(jobs[0].path if len(jobs) == 1 else plan.out, points)
 
@@ -62,9 +60,7 @@ def _chosen(plan: sweep.Plan, index: int | None) -> dict[int, sweep.Job]:
 def _extract(settings: ExtractSettings, out: Path, alone: bool, first_rank: bool) -> ExtractResult:
     """The jobs of an array take turns here, so the first one writes the store and the rest find it done."""
     if settings.overwrite and not alone:
-        progress.note(
-            f"With --index, --overwrite leaves {settings.out} alone: other points may be reading it."
-        )
+        progress.note(f"With --index, --overwrite leaves {settings.out} alone: other points may be reading it.")
         settings = replace(settings, overwrite=False)
     turn = folders.locked(out, Path(str(settings.out)).name, wait=True) if first_rank else nullcontext()
     with turn:

@@ -180,9 +180,7 @@ def _folder_name(point: dict[Key, Any]) -> str:
 
 
 def describe(values: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{key}={list(value) if isinstance(value, tuple) else value}" for key, value in values.items()
-    )
+    return ", ".join(f"{key}={list(value) if isinstance(value, tuple) else value}" for key, value in values.items())
 
 
 def _place(recipe: Recipe, values: dict[str, Any]) -> str:

@@ -34,9 +34,7 @@ def train(settings: TrainSettings) -> TrainResult:
     sae = pretrained.describe(str(settings.sae)) if settings.sae else None
     source = Store(settings.store) if settings.store else _stream(settings, sae, device, ranks)
     site, width = (
-        (source.site, source.width)
-        if isinstance(source, Store)
-        else (source.model.site, source.model.site.width)
+        (source.site, source.width) if isinstance(source, Store) else (source.model.site, source.model.site.width)
     )
     if sae:
         sae.check(site, width, settings.trust_remote_code)
@@ -44,9 +42,7 @@ def train(settings: TrainSettings) -> TrainResult:
     latents = frozen.features if frozen else _latents(settings, width)
     identity = _identity(settings, source, latents, frozen)
     stem = f"{Path(site.model).name}-L{site.layer}" if site else "array"
-    folder = Path(
-        settings.out or folders.default_name("runs", f"{stem}-n{latents}-tau{settings.tau}", identity)
-    )
+    folder = Path(settings.out or folders.default_name("runs", f"{stem}-n{latents}-tau{settings.tau}", identity))
 
     with ExitStack() as held:
         if isinstance(source, Store):
@@ -63,9 +59,7 @@ def train(settings: TrainSettings) -> TrainResult:
             progress.note(f"{folder} is already finished.")
             return _result(folder, None)
         if isinstance(source, Extraction):
-            fitting = Fitting(
-                settings, LiveStore(folder / "text", source.model), latents, folder, device, ranks
-            )
+            fitting = Fitting(settings, LiveStore(folder / "text", source.model), latents, folder, device, ranks)
             fitting.check()
         if sae and frozen:
             fitting.frozen(identity, frozen, sae.neuronpedia)
@@ -93,9 +87,7 @@ def _stream(
             "Standard input cannot be read twice, so this run resumes only if the same text is piped in again."
         )
     request = (
-        sae.wanted(settings.model, settings.layer, None)
-        if sae
-        else sites.Wanted(str(settings.model), settings.layer)
+        sae.wanted(settings.model, settings.layer, None) if sae else sites.Wanted(str(settings.model), settings.layer)
     )
     return Extraction(open_model(request, settings, device), text, settings.text_field, limit, ids_only=True)
 
@@ -105,9 +97,7 @@ def _latents(settings: TrainSettings, width: int) -> int:
         return settings.latents or width
     latents = settings.latents or FEATURES_PER_DIMENSION * width
     if settings.topk > latents:
-        raise InputError(
-            f"--topk {settings.topk} is above the {latents} features. Lower --topk or raise --latents."
-        )
+        raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower --topk or raise --latents.")
     return latents
 
 
@@ -115,9 +105,7 @@ def _identity(
     settings: TrainSettings, source: Store | Extraction, latents: int, frozen: Dictionary | None
 ) -> dict[str, Any]:
     """All that decides the result, with the store and the SAE known by their content and not their place."""
-    identity = {
-        name: value for name, value in settings.essential().items() if name not in (*TEXT_OPTIONS, "model")
-    }
+    identity = {name: value for name, value in settings.essential().items() if name not in (*TEXT_OPTIONS, "model")}
     identity["latents"] = latents
     if isinstance(source, Store):
         identity["store"] = source.identity
@@ -126,15 +114,13 @@ def _identity(
     if frozen:
         digest = xxhash.xxh3_64(f"{frozen.activation} {frozen.k}".encode())
         for array in frozen.arrays().values():
-            digest.update(array)
+            digest.update(array.data)
         identity["sae"] = digest.hexdigest()
     return identity
 
 
 def _finished(folder: Path) -> bool:
-    return folders.kind_of(folder) == folders.RUN and bool(
-        folders.read_manifest(folder, folders.RUN).get("finished")
-    )
+    return folders.kind_of(folder) == folders.RUN and bool(folders.read_manifest(folder, folders.RUN).get("finished"))
 
 
 def _claim(folder: Path, identity: dict[str, Any], overwrite: bool) -> None:

@@ -43,9 +43,7 @@ def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
     return {
         "name": name,
         "finished": True,
-        "site": f"{_shortened(run.site.model)}, block {run.site.layer} {HOOKS[run.site.hook]}"
-        if run.site
-        else None,
+        "site": f"{_shortened(run.site.model)}, block {run.site.layer} {HOOKS[run.site.hook]}" if run.site else None,
         "shape": {key: manifest[key] for key in ("features", "width", "tau", "activation", "k", "relations")},
         "dense": run.dictionary.dense,
         "tokens": manifest.get("tokens"),
@@ -85,9 +83,7 @@ def _figures(result: Any) -> dict[str, Any]:
     return figures
 
 
-def _edges(
-    run: Run, selection: dict[str, Any], chosen: list[Edge], probe: ProbeResult | None
-) -> list[dict[str, Any]]:
+def _edges(run: Run, selection: dict[str, Any], chosen: list[Edge], probe: ProbeResult | None) -> list[dict[str, Any]]:
     """The selection, each with its rank in its kind, and then the further edges, which have none."""
 
     def key(edge: Edge) -> tuple[int, int, int]:

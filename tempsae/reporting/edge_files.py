@@ -51,9 +51,7 @@ def _csv(edges: Sequence[Edge], names: Names) -> bytes:
 def _graphml(edges: Sequence[Edge], names: Names) -> bytes:
     def attributes(values: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], value)
-            if isinstance(value, str)
-            else value
+            name: _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], value) if isinstance(value, str) else value
             for name, value in values.items()
             if value is not None
         }

@@ -25,9 +25,7 @@ def export(settings: ExportSettings) -> Written:
 def _edges(run: Run, out: Path, settings: ExportSettings) -> Path:
     path, form = out / f"edges.{settings.format}", FORMATS[settings.format]
     if path.is_file() and not settings.overwrite and form.signature not in path.read_bytes():
-        raise InputError(
-            f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite."
-        )
+        raise InputError(f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite.")
     names = Names(run, settings.labels)
     edges = names.on(findings.with_evidence(run, selected(run)[1].edges))
     files.write_bytes(path, form.content(edges, names))

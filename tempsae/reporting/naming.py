@@ -31,6 +31,5 @@ class Names:
 
     def on(self, edges: Iterable[Edge]) -> list[Edge]:
         return [
-            replace(edge, source_label=self.label(edge.source), target_label=self.label(edge.target))
-            for edge in edges
+            replace(edge, source_label=self.label(edge.source), target_label=self.label(edge.target)) for edge in edges
         ]

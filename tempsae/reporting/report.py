@@ -30,15 +30,11 @@ def report(settings: ReportSettings) -> Written:
     out = Path(settings.out or paths[0] / "report.html")
     _require_replaceable(out)
     name = paths[0].resolve().name
-    data = (
-        contents(Run(paths[0]), name, settings.labels) if manifests[0].get("finished") else unfinished(name)
-    )
+    data = contents(Run(paths[0]), name, settings.labels) if manifests[0].get("finished") else unfinished(name)
     data["runs"] = curves.of_runs(paths, manifests)
     files.write_bytes(out, _page(data).encode(errors="backslashreplace"))
     for gap in data["missing"]:
-        progress.note(
-            f"The report lacks {gap['what']}: the result of `tempsae {gap['step']}` is {gap['state']}."
-        )
+        progress.note(f"The report lacks {gap['what']}: the result of `tempsae {gap['step']}` is {gap['state']}.")
     return Written(out)
 
 

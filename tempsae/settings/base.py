@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
-from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -120,14 +119,11 @@ class Settings:
     def refuse_changed(self, names: Iterable[str], reason: str) -> None:
         """Refuse options that would be ignored, unless they are at their defaults."""
         wanted = set(names)
-        changed = [
-            o.flag for o in options(type(self)) if o.name in wanted and getattr(self, o.name) != o.default
-        ]
+        changed = [o.flag for o in options(type(self)) if o.name in wanted and getattr(self, o.name) != o.default]
         if changed:
             raise InputError(f"{', '.join(changed)} would have no effect {reason}. Leave it out.")
 
 
-@cache
 def options(settings: type) -> tuple[Option, ...]:
     """The fields of a settings class, in the order declared."""
     hints = get_type_hints(settings, include_extras=True)

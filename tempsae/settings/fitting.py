@@ -15,9 +15,7 @@ _JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch
 @dataclass
 class ExtractSettings(Settings):
     _: KW_ONLY
-    model: Annotated[
-        Location | None, About("A Hub id, a folder, or a short name such as pythia-160m-deduped.")
-    ] = None
+    model: Annotated[Location | None, About("A Hub id, a folder, or a short name such as pythia-160m-deduped.")] = None
     layer: common.Layer = None
     hook: Annotated[
         Literal["output", "input", "mlp", "attention"],
@@ -57,9 +55,7 @@ class ExtractSettings(Settings):
 
     def check(self) -> None:
         if self.from_array:
-            self.refuse_changed(
-                (*TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard"), "with --from-array"
-            )
+            self.refuse_changed((*TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard"), "with --from-array")
         elif not (self.model or self.sae):
             raise InputError("Nothing to extract from. Give --model NAME, --sae SAE or --from-array FILE.")
         self.share()
@@ -89,9 +85,7 @@ class TrainSettings(Settings):
     alpha: Annotated[float, About("Weight of the noise term. 0 trains a plain autoencoder.", least=0)] = 0.1
     beta: Annotated[float, About("Weight of the L1 term on B and M in stage 1.", least=0)] = 0.01
     gamma: Annotated[float, About("Weight of the L1 term on the codes.", least=0)] = 0.0
-    lr: Annotated[
-        float | None, About("Adam's peak learning rate. By default set by the width.", least=1e-12)
-    ] = None
+    lr: Annotated[float | None, About("Adam's peak learning rate. By default set by the width.", least=1e-12)] = None
     weight_decay: Annotated[float, About("Adam's decoupled weight decay.", least=0)] = 0.0
     tokens: Annotated[
         int | None,
@@ -108,20 +102,16 @@ class TrainSettings(Settings):
     refit: Annotated[bool, About("Refit B and M by least squares on the frozen dictionary.")] = True
     refit_penalty: Annotated[
         float | None,
-        About(
-            "The refit's lasso penalty, as a correlation. By default set by the number of tokens.", least=1e-6
-        ),
+        About("The refit's lasso penalty, as a correlation. By default set by the number of tokens.", least=1e-6),
     ] = None
     refit_tokens: Annotated[
         int, About("The most training tokens whose codes the run keeps and refits on.", least=1)
     ] = 5_000_000
-    sae: Annotated[
-        Location | None, About("Freeze this SAE (a folder or RELEASE:ID) and fit only B and M.")
-    ] = None
+    sae: Annotated[Location | None, About("Freeze this SAE (a folder or RELEASE:ID) and fit only B and M.")] = None
     keep: Annotated[int | None, About("Relate only the SAE's N most frequent features.", least=1)] = None
-    model: Annotated[
-        Location | None, About("Run this language model while training, instead of reading a store.")
-    ] = None
+    model: Annotated[Location | None, About("Run this language model while training, instead of reading a store.")] = (
+        None
+    )
     layer: common.Layer = None
     data: common.Data = ()
     text_field: common.TextField = None
@@ -144,9 +134,7 @@ class TrainSettings(Settings):
             if self.tokens:
                 self.refit_tokens = self.tokens  # the refit is all that sees any
         elif self.solver == "ica":
-            self.refuse_changed(
-                (*_JOINT_OPTIONS, "keep", "refit", "refit_penalty", "wandb"), "with --solver ica"
-            )
+            self.refuse_changed((*_JOINT_OPTIONS, "keep", "refit", "refit_penalty", "wandb"), "with --solver ica")
         else:
             self.refuse_changed(("keep",), "without --sae")
             if self.latents is not None and self.topk > self.latents:

@@ -22,9 +22,7 @@ class AggregateSettings(Settings):
     rank: Annotated[
         Literal["standardised", "raw"], About("Rank by weight x sd of source / sd of target, or by weight.")
     ] = "standardised"
-    min_count: Annotated[
-        int, About("Rank only features that fired this often in the training codes.", least=0)
-    ] = 100
+    min_count: Annotated[int, About("Rank only features that fired this often in the training codes.", least=0)] = 100
     dense: Annotated[bool, About("Also save aggB as an [n, n] matrix.", incidental=True)] = False
 
 
@@ -34,9 +32,9 @@ class ProbeSettings(Settings):
     _: KW_ONLY
     top: SelectedTop = None
     prompts: Annotated[int, About("The most sequences to read.", least=1)] = 10_000
-    threshold: Annotated[
-        float, About("The activation, in the model's units, that an example must pass.", least=0)
-    ] = 3.0
+    threshold: Annotated[float, About("The activation, in the model's units, that an example must pass.", least=0)] = (
+        3.0
+    )
     data: common.Data = ()
     text_field: common.TextField = None
     store: Annotated[Location | None, About("Read this store instead of the run's held-out text.")] = None
@@ -69,16 +67,14 @@ class InterveneSettings(Settings):
     run: common.Run
     _: KW_ONLY
     top: SelectedTop = None
-    samples: Annotated[
-        int, About("Prompts for each edge, each steered once and controlled once.", least=4)
-    ] = 64
+    samples: Annotated[int, About("Prompts for each edge, each steered once and controlled once.", least=4)] = 64
     strength: Annotated[
         float,
         About("The steering length, as a multiple of the source's largest activation.", least=1e-6),
     ] = 1.5
-    error_rate: Annotated[
-        float, About("The chance of passing any edge that has no effect.", least=1e-6, most=0.5)
-    ] = 0.05
+    error_rate: Annotated[float, About("The chance of passing any edge that has no effect.", least=1e-6, most=0.5)] = (
+        0.05
+    )
     seed: common.Seed = common.SEED
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False

@@ -17,9 +17,7 @@ class RunSettings(Settings):
     _: KW_ONLY
     out: common.Out = None
     set: Annotated[Sequence[str], About("Override one value, as in train.topk=32. May be repeated.")] = ()
-    index: Annotated[
-        int | None, About("Run only this point of the recipe's grid, counted from 0.", least=0)
-    ] = None
+    index: Annotated[int | None, About("Run only this point of the recipe's grid, counted from 0.", least=0)] = None
     overwrite: common.Overwrite = False
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False

@@ -44,12 +44,10 @@ class SynthSettings(Settings):
         Literal["laplace", "student", "uniform", "gaussian"],
         About("The noise's distribution. Gaussian noise cannot be solved."),
     ] = "laplace"
-    mixing: Annotated[
-        Literal["rotation", "skewed"], About("A: a rotation, or a skewed matrix with an offset.")
-    ] = "rotation"
-    samples: Annotated[
-        int | None, About("Steps of the system that ica sees. By default set by --dim.", least=1)
-    ] = None
+    mixing: Annotated[Literal["rotation", "skewed"], About("A: a rotation, or a skewed matrix with an offset.")] = (
+        "rotation"
+    )
+    samples: Annotated[int | None, About("Steps of the system that ica sees. By default set by --dim.", least=1)] = None
     steps: Annotated[int, About("Adam's steps, each on 1,024 fresh samples.", least=1)] = 50_000
     lr: Annotated[
         float | None, About("Adam's learning rate. By default 8e-3 at --dim 3, and else 1e-3.", least=1e-12)
@@ -60,9 +58,7 @@ class SynthSettings(Settings):
     l1_m: Annotated[float, About("Adam's L1 weight on M.", least=0)] = 1e-3
     out: Annotated[
         Location | None,
-        About(
-            "Save a run there, with the truth and a picture. By default nothing is saved.", incidental=True
-        ),
+        About("Save a run there, with the truth and a picture. By default nothing is saved.", incidental=True),
     ] = None
     overwrite: common.Overwrite = False
 

@@ -32,9 +32,7 @@ def train(batches: Iterator[Tensor], settings: SynthSettings) -> SquareFit:
     l1_b = l1_b if settings.l1_b is None else settings.l1_b
     reduce = torch.sum if settings.fixed() else torch.mean
     generator = torch.Generator().manual_seed(settings.seed)
-    a, b, m = (
-        torch.randn(shape, generator=generator).requires_grad_() for shape in ((d, d), (lags, d, d), (d, d))
-    )
+    a, b, m = (torch.randn(shape, generator=generator).requires_grad_() for shape in ((d, d), (lags, d, d), (d, d)))
     optimiser = torch.optim.Adam([a, b, m], lr=settings.lr or lr, weight_decay=_WEIGHT_DECAY)
     for step, x in zip(range(1, settings.steps + 1), batches, strict=False):
         noise = _noise(x, a, b, m.tril(-1))

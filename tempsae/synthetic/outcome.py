@@ -30,7 +30,5 @@ class Outcome:
             f"{solver}, {figures['samples']:,} samples: MCC {figures['mcc']:.4f}{without_m}, "
             f"F1 of M {figures['m_f1']:.3f}, F1 of B {figures['b_f1']:.3f}"
         )
-        files.write_bytes(
-            folder / "synth.png", draw(title, truth["B"], truth["M"], estimate["B"], estimate["M"])
-        )
+        files.write_bytes(folder / "synth.png", draw(title, truth["B"], truth["M"], estimate["B"], estimate["M"]))
         files.write_json(folder / SCORES, figures | {"doubts": self.doubts})

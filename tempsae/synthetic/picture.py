@@ -25,9 +25,7 @@ def draw(title: str, true_b: Tensor, true_m: Tensor, b: Tensor, m: Tensor) -> by
         limit = float(truth.abs().max()) or 1.0
         shown = {"truth": truth, "estimate": estimate, "estimate less truth": estimate - truth}
         for panel, (kind, matrix) in zip(panels, shown.items(), strict=True):
-            image = panel.imshow(
-                matrix.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest"
-            )
+            image = panel.imshow(matrix.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
             panel.set(title=f"{name}: {kind}", xlabel="source", ylabel="target")
             for axis in (panel.xaxis, panel.yaxis):
                 axis.set_major_locator(MaxNLocator(6, integer=True))

@@ -28,10 +28,8 @@ class SparseWorld:
         lags = [1 + number % TAU for number in range(n // 4)] + [0] * (n // 8)
         ends = generator.permutation(n)[: 2 * len(lags)].reshape(-1, 2).tolist()
         chances = generator.uniform(0.55, 0.9, len(lags)).tolist()
-        triggers = [(*pair, lag, chance) for pair, lag, chance in zip(ends, lags, chances, strict=True)]
-        return cls(
-            (directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.float32), triggers
-        )
+        triggers = [(one, other, lag, chance) for (one, other), lag, chance in zip(ends, lags, chances, strict=True)]
+        return cls((directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.float32), triggers)
 
     def codes(self, sequences: int, generator: np.random.Generator) -> np.ndarray:
         """[sequences, POSITIONS, n]."""

@@ -65,9 +65,7 @@ def solve(world: World, settings: SynthSettings, folder: Path | None, identity: 
     if folder:
         from tempsae.fit.from_square import save_square_run
 
-        save_square_run(
-            folder, fit, Batch.of_array(fresh[: math.ceil(_SAVED_SAMPLES / world.steps)]), identity
-        )
+        save_square_run(folder, fit, Batch.of_array(fresh[: math.ceil(_SAVED_SAMPLES / world.steps)]), identity)
     known = {"A": world.mixing, "offset": world.offset, "B": world.lagged, "M": world.instantaneous}
     return Outcome(figures, known, match.estimate(fit.mixing, b, m), fit.doubts)
 
@@ -76,9 +74,7 @@ def _by_ica(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:
     sequences = math.ceil((settings.samples or default_samples(settings.dim)) / world.steps)
     samples = sequences * world.steps
     if samples < (needed := solver.samples_needed(settings.dim, settings.lags)):
-        raise InputError(
-            f"--dim {settings.dim} needs at least {needed:,} samples, not {samples:,}. Raise --samples."
-        )
+        raise InputError(f"--dim {settings.dim} needs at least {needed:,} samples, not {samples:,}. Raise --samples.")
 
     def drawn() -> Iterator[Batch]:
         return (Batch.of_array(world.observe(z)) for z in world.states(samples, (settings.seed, _TRAINING)))

@@ -58,8 +58,7 @@ class Reader:
         if streams.is_binary(head):
             raise InputError(
                 f"{self.name} holds binary data, not text. Give text, JSON Lines, CSV or Parquet (plain, .gz "
-                "or .zst). If it is UTF-16 with no byte-order mark, convert it: "
-                + streams.iconv("UTF-16LE", self.name)
+                "or .zst). If it is UTF-16 with no byte-order mark, convert it: " + streams.iconv("UTF-16LE", self.name)
             )
         pieces = streams.pieces(chunks, self.name)
         start = streams.take(pieces, _HEAD)

@@ -27,9 +27,7 @@ def read_parquet(file: IO[bytes], field: str, name: str) -> Iterator[tuple[str, 
                     raise fields.too_long(where)
                 yield text, row / rows
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{name}, row {row}: the text is not valid UTF-8. Write it again as UTF-8."
-        ) from error
+        raise InputError(f"{name}, row {row}: the text is not valid UTF-8. Write it again as UTF-8.") from error
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(
             f"{name} is not a whole Parquet file ({str(error).strip()}). Copy or download it again."

@@ -104,13 +104,9 @@ def regress(moments: Moments, tau: int) -> Regression:
     spread = moments.covariance.diagonal().clamp(min=0).sqrt()
     constant = (spread <= _ROUNDING**0.5 * moments.centre.abs()).view(tau + 1, n).any(0)
     if constant.any():
-        raise InputError(
-            f"Constant columns carry no feature: {_listed(constant)}. Remove them, or lower --latents."
-        )
+        raise InputError(f"Constant columns carry no feature: {_listed(constant)}. Remove them, or lower --latents.")
     correlation = moments.covariance / spread / spread[:, None]
-    _refuse_dependent(
-        correlation[:n, :n], n, "Some columns duplicate others, or are sums of others", "--latents"
-    )
+    _refuse_dependent(correlation[:n, :n], n, "Some columns duplicate others, or are sums of others", "--latents")
     factor, failed = torch.linalg.cholesky_ex(correlation[n:, n:])
     if failed or factor.diagonal().square().min() < _ROUNDING:
         _refuse_dependent(

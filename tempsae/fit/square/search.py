@@ -28,11 +28,7 @@ class Graph:
         self.sources: list[set[int]] = [set() for _ in range(evidence.n)]
         for target, source in sorted(np.argwhere(np.abs(guess) > _GUESSED), key=lambda e: -abs(guess[*e])):
             old = self.columns[source]
-            if (
-                len(old.targets) < MOST_TARGETS
-                and not evidence.silent[target]
-                and target not in self.upstream(source)
-            ):
+            if len(old.targets) < MOST_TARGETS and not evidence.silent[target] and target not in self.upstream(source):
                 weights = np.append(old.weights, guess[target, source])
                 self.put(int(source), Column((*old.targets, int(target)), weights, 0.0))
 

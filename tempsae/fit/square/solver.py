@@ -81,9 +81,7 @@ def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: t
     _need_memory(memory_needed(width, latents, tau, keep) + 8 * moments.windows, device)
     regression = lags.regress(moments, tau)
     generator = torch.Generator().manual_seed(seed)
-    separation = separate(
-        lags.whitened_residuals(batches, frame, moments, regression, keep, generator), generator
-    )
+    separation = separate(lags.whitened_residuals(batches, frame, moments, regression, keep, generator), generator)
 
     components = separation.rotation @ regression.whitening
     factors = factorise(
@@ -132,9 +130,7 @@ def _noise_doubts(missed: float, leakage: float, dependence: float) -> list[str]
     if missed > _MISSED:
         doubts.append(f"One more lag would explain {missed:.0%} of what is taken for noise. Raise --tau.")
     if leakage > _IMPRECISE:
-        doubts.append(
-            f"About {leakage:.0%} of each feature's variance leaks in from others by chance. Use more data."
-        )
+        doubts.append(f"About {leakage:.0%} of each feature's variance leaks in from others by chance. Use more data.")
     if dependence > _DEPENDENT:
         doubts.append(
             f"The recovered noises are not independent (their sizes correlate by {dependence:.2f} or more), "
