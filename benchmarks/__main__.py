@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich.console import Console
@@ -29,6 +30,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, help="multiplies every length; by default 1 on a CPU and 20 on a GPU")
     options = parser.parse_args()
     device, parts, console = devices.choose(options.device), options.only or PARTS, Console()
+    if "training" in parts and not find_spec("sparsify"):
+        parser.error("sparsify is missing. Install the peers with: pip install -e '.[benchmark]'")
     scale = options.scale or (1 if device.type == "cpu" else 20)
     with tempfile.TemporaryDirectory() as name:
         scratch, store = Path(name), options.store

@@ -1,7 +1,6 @@
 """Stage 1 at the paper's shape, beside the dense ceiling, the encoder's product and the peers."""
 
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -44,8 +43,6 @@ def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     yield Row("stage 1, alpha 0", alone, "the encoder's product, torch", plain, 0.65, peak)
     yield Row("stage 1, alpha 0", alone, "the same, by our faster call", ours)
     for peer in PEERS:
-        if peer == "sparsify" and not find_spec(peer):
-            raise SystemExit("sparsify is missing. Install the peers with: pip install -e '.[benchmark]'")
         (theirs, their_explained), peak = apart(_train, peer, store, tokens, 0.0, device)
         remark = f"explained variance {explained:.3f} against {their_explained:.3f}, in {peak / 1e9:.1f} GB"
         yield Row("stage 1, alpha 0", alone, peer, theirs, 1.25, remark=remark)

@@ -1,20 +1,16 @@
 """Making any text safe to show: no Hub token, and nothing that a terminal would obey."""
 
-import os
 import re
 
-_TOKEN = re.compile(r"hf_[A-Za-z0-9]{16,}")
-_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+from tempsae.errors import redact
+
 # Control characters, line separators, marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 
 
 def literal(text: str) -> str:
     """One line, with each control character spelled out as in a Python string."""
-    for name in _TOKEN_VARIABLES:
-        if len(token := os.environ.get(name, "").strip()) >= 4:
-            text = text.replace(token, "hf_***")
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _TOKEN.sub("hf_***", text))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def lines(text: str) -> str:

@@ -59,7 +59,9 @@ def explain(error: BaseException, signals: Signals, request: Request | None) -> 
     if signals.received or isinstance(error, KeyboardInterrupt):
         number = signal.Signals(signals.received or signal.SIGINT)
         code = 128 + number
-        message = f"Stopped by {number.name}. Finished work is kept, and the same command resumes."
+        overwrote = request is not None and request.values.get("overwrite")
+        again = "the same command resumes" + (" if you leave out --overwrite" if overwrote else "")
+        message = f"Stopped by {number.name}. Finished work is kept, and {again}."
     else:
         code = 2 if isinstance(error, InputError) else 1
         message = f"Error: {_cause(error, debug)}"

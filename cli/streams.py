@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from tempsae.errors import InputError
+from tempsae.launch import place
 
 _PATH_FIELDS = ("store", "run", "runs", "path", "against")
 _LONGEST_LINE = 1 << 28  # `run --json` of a large grid is long
@@ -25,7 +26,7 @@ def with_piped_paths(values: dict[str, Any]) -> dict[str, Any]:
         return values
     if len(readers) > 1:
         raise InputError("Standard input can be read only once. Replace all but one - with a path.")
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    if place()[1] > 1:
         raise InputError("Several processes cannot share standard input. Replace - with the path.")
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("- reads a path from standard input, and nothing is piped in. Give the path instead.")

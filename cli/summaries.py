@@ -8,7 +8,7 @@ from .terminal import figure
 def summary(result: object) -> str:
     match result:
         case results.ExtractResult():
-            state = "" if result.finished else "; other shards are still missing"
+            state = "" if result.finished else "; other shares are still missing"
             return f"{result.tokens:,} tokens of {result.documents:,} documents{_rate(result)}{state}"
         case results.TrainResult():
             steps = f" in {result.steps:,} steps" if result.steps else ""

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tempsae.launch import place
+
 from .escaping import literal
 from .streams import PipeClosed
 
@@ -29,7 +31,7 @@ def console() -> Console:
         markup=False,
         emoji=False,
         highlight=False,
-        quiet=os.environ.get("RANK", "0") not in ("", "0"),
+        quiet=place()[0] > 0,
     )
 
 

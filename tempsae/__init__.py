@@ -11,11 +11,11 @@ from tempsae.commands import (
     intervene,
     probe,
     report,
-    run,
     synth,
     train,
 )
 from tempsae.errors import InputError, TempsaeError
+from tempsae.pipeline import run
 from tempsae.progress import listen
 from tempsae.settings.base import Location
 from tempsae.version import __version__

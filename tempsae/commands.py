@@ -19,7 +19,6 @@ from tempsae.settings.reading import (
     ProbeSettings,
     ReportSettings,
 )
-from tempsae.settings.recipe import RunSettings
 from tempsae.settings.synth import SynthSettings
 
 P = ParamSpec("P")
@@ -36,7 +35,7 @@ class Command:
 COMMANDS: dict[str, Command] = {}
 
 
-def _command(name: str, settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+def command(name: str, settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     def declare(body: Callable[[S], R]) -> Callable[P, R]:
         def function(*args: P.args, **kwargs: P.kwargs) -> R:
             return body(settings(*args, **kwargs))
@@ -53,31 +52,23 @@ def _command(name: str, settings: Callable[P, S]) -> Callable[[Callable[[S], R]]
     return declare
 
 
-@_command("run", RunSettings)
-def run(settings: RunSettings) -> results.RunResult:
-    """Run a recipe's steps in order, skipping finished ones."""
-    from tempsae.pipeline.running import run_recipe
-
-    return run_recipe(settings)
-
-
-@_command("extract", ExtractSettings)
+@command("extract", ExtractSettings)
 def extract(settings: ExtractSettings) -> results.ExtractResult:
     """Store a language model's activations on some text."""
-    from tempsae.pipeline.extracting import extract as implementation
+    from tempsae.steps.extracting import extract as implementation
 
     return implementation(settings)
 
 
-@_command("train", TrainSettings)
+@command("train", TrainSettings)
 def train(settings: TrainSettings) -> results.TrainResult:
     """Learn features and their relations B and M."""
-    from tempsae.pipeline.training import train as implementation
+    from tempsae.steps.training import train as implementation
 
     return implementation(settings)
 
 
-@_command("aggregate", AggregateSettings)
+@command("aggregate", AggregateSettings)
 def aggregate(settings: AggregateSettings) -> results.AggregateResult:
     """Max-pool the lags into aggB, and rank the top edges of aggB and M."""
     from tempsae.analysis.aggregate import aggregate as implementation
@@ -85,7 +76,7 @@ def aggregate(settings: AggregateSettings) -> results.AggregateResult:
     return implementation(settings)
 
 
-@_command("probe", ProbeSettings)
+@command("probe", ProbeSettings)
 def probe(settings: ProbeSettings) -> results.ProbeResult:
     """Label the top edges' features, and find examples of each edge."""
     from tempsae.analysis.probe import probe as implementation
@@ -93,7 +84,7 @@ def probe(settings: ProbeSettings) -> results.ProbeResult:
     return implementation(settings)
 
 
-@_command("eval", EvalSettings)
+@command("eval", EvalSettings)
 def evaluate(settings: EvalSettings) -> results.EvalResult:
     """Measure the dictionary, the relations and each top edge on held-out documents."""
     from tempsae.analysis.evaluate import evaluate as implementation
@@ -101,7 +92,7 @@ def evaluate(settings: EvalSettings) -> results.EvalResult:
     return implementation(settings)
 
 
-@_command("intervene", InterveneSettings)
+@command("intervene", InterveneSettings)
 def intervene(settings: InterveneSettings) -> results.InterveneResult:
     """Steer each top delayed edge's source, and test whether its target follows."""
     from tempsae.analysis.intervene import intervene as implementation
@@ -109,7 +100,7 @@ def intervene(settings: InterveneSettings) -> results.InterveneResult:
     return implementation(settings)
 
 
-@_command("report", ReportSettings)
+@command("report", ReportSettings)
 def report(settings: ReportSettings) -> results.Written:
     """Write one HTML file to explore the edges and their evidence."""
     from tempsae.reporting.report import report as implementation
@@ -117,7 +108,7 @@ def report(settings: ReportSettings) -> results.Written:
     return implementation(settings)
 
 
-@_command("export", ExportSettings)
+@command("export", ExportSettings)
 def export(settings: ExportSettings) -> results.Written:
     """Write the dictionary for SAELens, or the edges as CSV or GraphML."""
     from tempsae.reporting.export import export as implementation
@@ -125,7 +116,7 @@ def export(settings: ExportSettings) -> results.Written:
     return implementation(settings)
 
 
-@_command("synth", SynthSettings)
+@command("synth", SynthSettings)
 def synth(settings: SynthSettings) -> results.SynthResult:
     """Plant a known system, solve it from observations alone, and score the answer."""
     from tempsae.synthetic.experiment import synth as implementation
@@ -133,9 +124,9 @@ def synth(settings: SynthSettings) -> results.SynthResult:
     return implementation(settings)
 
 
-@_command("info", InfoSettings)
+@command("info", InfoSettings)
 def info(settings: InfoSettings) -> results.InfoResult:
     """Describe a store or a run."""
-    from tempsae.pipeline.describing import info as implementation
+    from tempsae.steps.describing import info as implementation
 
     return implementation(settings)

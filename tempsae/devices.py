@@ -1,4 +1,4 @@
-"""Where tensors live, and the one dense product that everything spends its time in."""
+"""Where tensors live, and the dense product that the language model and the encoder spend their time in."""
 
 import os
 import platform

@@ -1,7 +1,6 @@
 """The processes of one torchrun job, over torch.distributed. A lone process is a job of one."""
 
 import atexit
-import os
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
@@ -9,6 +8,8 @@ from typing import Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from tempsae.launch import place
 
 # One rank may wait for another to finish a long extraction. A rank that dies is noticed at once regardless.
 _PATIENCE = timedelta(hours=6)
@@ -21,7 +22,7 @@ class Ranks:
 
     @classmethod
     def join(cls, device: torch.device) -> Self:
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        if place()[1] == 1:
             return cls()
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)

@@ -197,7 +197,8 @@ def test_a_missed_mcc_prints_its_scores_and_fails(stand_in, capfd):
 
 
 def test_later_ranks_print_only_errors(stand_in, monkeypatch, capfd):
-    monkeypatch.setenv("RANK", "1")
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
     stand_in("train", lambda: progress.warn("careful") or TRAINED)
     assert invoke(["train", "store", "--json"]) == 0
     assert capfd.readouterr() == ("", "")

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -186,7 +187,10 @@ def test_a_second_writer_is_turned_away(tmp_path, array_store, text_run, tiny_mo
 
 
 def test_overwrite_deletes_only_what_tempsae_wrote(tmp_path, array_store, text_run):
-    tempsae.probe(text_run)
+    for command in (tempsae.probe, tempsae.evaluate, tempsae.report):
+        command(text_run)
+    written = [path.relative_to(text_run).as_posix() for path in text_run.rglob("[!.]*.*")]
+    assert [name for name in written if not re.fullmatch(folders.RUN.contents, name)] == ["run.json"]
     mine = [text_run / name for name in ("notes.txt", "codes/mine.safetensors", "my-edges.json")]
     for path in mine:
         path.write_text("mine")

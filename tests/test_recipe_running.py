@@ -107,6 +107,7 @@ def test_an_index_waits_for_the_job_that_is_extracting(calls):
 
 
 def test_later_ranks_only_extract_and_train(calls, monkeypatch):
-    monkeypatch.setenv("RANK", "1")
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
     tempsae.run("quickstart", set=SEEDS)
     assert names(calls) == ["extract", "train", "train"]

@@ -82,7 +82,7 @@ def test_search_filter_and_sort(page, made):
     assert "No edge passes" in page.inner_text("#edges")
     page.fill("#search", "")
     page.select_option("#evidence", "fail")
-    assert len(column(page, "evidence")) == sum(edge.verdict == "fail" for edge in made.edges)
+    assert len(column(page, "evidence")) == sum(edge.verdict == "fail" for edge in made.edges) > 0
     assert all("fails" in cell for cell in column(page, "evidence"))
     page.select_option("#evidence", "any")
     page.get_by_label("Instantaneous", exact=True).check()

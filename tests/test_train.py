@@ -120,14 +120,14 @@ def test_each_epoch_holds_every_training_sequence_once_in_a_new_order(text_store
 
 
 @pytest.mark.parametrize("changes", [{"topk": 0, "gamma": 0.01}, {"alpha": 0}, {"batch_size": 16, "tokens": 2000}])
-def test_other_paths_give_runs_that_every_command_reads(tmp_path, array_store, changes):
+def test_other_paths_give_runs_that_can_be_evaluated(tmp_path, array_store, changes):
     result = tempsae.train(array_store, out=tmp_path, **SMALL | changes)
     z = tempsae.load(tmp_path).encode(next(iter(tempsae.open_store(array_store))).activations)
     dense = changes.get("topk") == 0
     assert (z < 0).any() == dense and ((z != 0).sum(1).max() <= 4) != dense
     edges = tempsae.evaluate(result.path).edges
     assert edges and all((edge.support is None) == dense for edge in edges)
-    assert (read_log(tmp_path)[-1]["delayed_l1"] == 0) >= (changes.get("alpha") == 0)
+    assert (read_log(tmp_path)[-1]["delayed_l1"] == 0) == (changes.get("alpha") == 0)
 
 
 def test_finished_work_is_kept_and_other_settings_are_refused(text_store, text_run):

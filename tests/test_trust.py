@@ -86,4 +86,11 @@ def test_no_hub_token_reaches_an_artifact(tmp_path, tiny_model, text_file, monke
         run = tempsae.train(model=tiny_model, data=text_file, latents=8, topk=2, tau=2, tokens=2000, out=tmp_path).path
         tempsae.report(tempsae.probe(run).path)
     assert token not in repr(events)
+
+    def leak(*_):
+        raise OSError(f"Bearer {token} was not accepted")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", leak)
+    with pytest.raises(InputError, match=r"Bearer hf_\*\*\* was"):
+        tempsae.extract(model="gpt2")
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]

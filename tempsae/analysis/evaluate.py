@@ -28,7 +28,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     others = [Run(path) for path in settings.against]  # type: ignore[union-attr]
     for other in others:
         evidence.require_comparable(run, other)
-    if "world" in run.manifest["settings"]:
+    if not run.supports("eval"):
         raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
     relations = run.relations
     needed = memory_needed(len(relations.kept), relations.tau, device)

@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from tempsae.analysis import ranking
-from tempsae.analysis.meetings import Columns, tally
+from tempsae.analysis.meetings import ByFeature, tally
 from tempsae.errors import InputError
 from tempsae.model.codes import CodeFiles, Codes
 from tempsae.model.run import Run
@@ -35,7 +35,7 @@ def add_token_control(edges: Sequence[Edge], held_out: CodeFiles) -> None:
     if not edges:
         return
     features, local = np.unique([(edge.source, edge.target) for edge in edges], return_inverse=True)
-    columns = Columns(Codes.joined(list(held_out.only(features))))
+    columns = ByFeature(Codes.joined(list(held_out.only(features))))
     document = np.unique(columns.codes.document, return_inverse=True)[1]
     needed = NormalDist().inv_cdf(1 - ERROR_RATE / len(edges))
     for edge, (source, target) in zip(edges, local.reshape(-1, 2), strict=True):

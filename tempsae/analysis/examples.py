@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tempsae.activations.vocabulary import BROKEN, Vocabulary
-from tempsae.analysis.meetings import Columns
+from tempsae.analysis.meetings import ByFeature
 from tempsae.model.codes import Codes
 from tempsae.results import Context, Edge, Example, Feature
 
@@ -42,7 +42,7 @@ class Collector:
         self._spots: list[list[_Spot]] = [[] for _ in edges]
 
     def add(self, codes: Codes) -> None:
-        columns = Columns(codes)
+        columns = ByFeature(codes)
         texts: dict[int, str] = {}
 
         def text_at(row: int) -> str:

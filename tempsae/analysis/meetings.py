@@ -11,7 +11,7 @@ from tempsae.results import Edge
 RESAMPLES = 1000
 
 
-class Columns:
+class ByFeature:
     """One chunk of codes, read a feature at a time."""
 
     def __init__(self, codes: Codes) -> None:
@@ -72,7 +72,7 @@ def tally(chunks: Iterable[Codes], edges: Sequence[Edge], documents: np.ndarray 
     groups = 1 if documents is None else len(documents)
     counts, tokens = np.zeros((3, groups, len(edges))), np.zeros((groups, 1))
     for codes in chunks:
-        columns = Columns(codes)
+        columns = ByFeature(codes)
         group = np.zeros(len(codes), int) if documents is None else np.searchsorted(documents, codes.document)
         tokens[:, 0] += np.bincount(group[codes.mask], minlength=groups)
         for number, edge in enumerate(edges):

@@ -80,7 +80,7 @@ def _matching_store(site: Site, settings: ProbeSettings) -> Store:
     store = Store(str(settings.store))
     if not site.reads_as(store.site):
         raise InputError(
-            f"The store holds {store.site or 'an array'}, and the run reads {site}. Extract from the run's model and layer."
+            f"The store holds {store.site or 'an array'}, and the run reads {site}. Extract from the same site."
         )
     return store
 

@@ -134,6 +134,25 @@ def existing(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool
     return manifest
 
 
+@contextmanager
+def claimed(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool) -> Iterator[dict[str, Any]]:
+    """Be a folder's only writer. Yields its manifest, which is `finished` only if this work was done before."""
+    with locked(folder):
+        # A refused attempt leaves a manifest and nothing else, and must not stand in the way of the next.
+        abandoned = (
+            not overwrite and kind_of(folder) == kind and not (_contents(folder, kind) or finished(folder, kind))
+        )
+        manifest = existing(folder, kind, settings, overwrite or abandoned)
+        if not (manifest and manifest["finished"]):
+            sweep_partials(folder)
+            sweep_partials(folder / "codes")
+        yield manifest or write_manifest(folder, kind, {"finished": False, "settings": settings})
+
+
+def finished(folder: Path, kind: Kind) -> bool:
+    return kind_of(folder) == kind and bool(read_manifest(folder, kind).get("finished"))
+
+
 def differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
     here = json.loads(files.to_json(here))
     return [

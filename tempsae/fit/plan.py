@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from tempsae.model.objective import SLOTS
 from tempsae.settings.fitting import TrainSettings
 
 FEATURES_PER_DIMENSION = 4
@@ -55,6 +56,6 @@ class Plan:
 
     def memory(self, width: int) -> int:
         """Bytes, roughly: weights with their gradients, Adam's state and a checkpoint's copies, and one batch."""
-        relations = (self.tau + 1) * self.latents * (8 if self.topk else self.latents) * (self.alpha > 0)
+        relations = (self.tau + 1) * self.latents * (SLOTS if self.topk else self.latents) * (self.alpha > 0)
         per_token = self.latents * (8 if self.topk else 8 * (self.tau + 3)) + 32 * width
         return 40 * (2 * self.latents * width + relations) + self.batch_size * per_token

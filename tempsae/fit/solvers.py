@@ -61,6 +61,8 @@ class Fitting:
                 f"Use --tau {longest - 1} or less, or extract longer sequences."
             )
         if settings.solver == "ica":
+            if self.ranks.size > 1:
+                raise InputError("--solver ica runs in one process. Start it without torchrun.")
             return
         needed = moments.memory_needed(min(n, settings.keep or n), settings.tau, self.device) * settings.refit
         if not settings.sae:
@@ -107,7 +109,8 @@ class Fitting:
         fields: dict[str, Any] = {"plan": asdict(plan), "steps": plan.steps, "tokens": plan.tokens}
         fields |= {"tokens_per_second": stage1.tokens_per_second}
         if settings.refit:
-            relations = self._refit(training, fields)
+            relations, facts = self._refit(training)
+            fields = facts | fields
         else:
             relations = Relations.of(edges, plan.tau, Usage.of(training, training.n), order)
             fields["relations"] = "joint"
@@ -123,15 +126,13 @@ class Fitting:
                 f"That explained variance is low (under {LOW_EXPLAINED_VARIANCE:.0%}), so these may not be the "
                 "activations that it was trained on, and its edges may mean little. Use `extract --sae`."
             )
-        fields: dict[str, Any] = {"neuronpedia": neuronpedia}
-        self._finish(identity, Model(dictionary, self._refit(training, fields)), training, held_out, fields)
+        relations, facts = self._refit(training)
+        self._finish(identity, Model(dictionary, relations), training, held_out, facts | {"neuronpedia": neuronpedia})
 
     def square(self, identity: dict[str, Any]) -> None:
         from tempsae.fit.from_square import dictionary_of, relations_of
         from tempsae.fit.square.solver import solve
 
-        if self.ranks.size > 1:
-            raise InputError("--solver ica runs in one process. Start it without torchrun.")
         settings, store = self.settings, self.store
         ids = first_tokens(store, self._split.training, settings.tokens or store.tokens)
         groups = store.grouped(ids, max(1024, (1 << 22) // store.width))
@@ -161,7 +162,8 @@ class Fitting:
         )
         return training, held_out
 
-    def _refit(self, training: CodeFiles, fields: dict[str, Any]) -> Relations:
+    def _refit(self, training: CodeFiles) -> tuple[Relations, dict[str, Any]]:
+        """The relations, and what the manifest records of them."""
         settings, ranks = self.settings, self.ranks
         mine = CodeFiles(training.paths[ranks.rank :: ranks.size], training.n)
         usage = Usage.of(mine, mine.n, ranks, self.device)
@@ -171,9 +173,8 @@ class Fitting:
             f"Refitting B and M for {len(kept):,} features on {usage.tokens:,} tokens, at penalty {penalty:.3g}."
         )
         sums = moments.Moments(mine.only(kept), len(kept), settings.tau, self.device, ranks)
-        fields |= {"relations": "refit", "refit_penalty": penalty}
-        fields.setdefault("tokens", usage.tokens)
-        return refit(sums, penalty).widened(kept, usage)
+        facts = {"relations": "refit", "refit_penalty": penalty, "tokens": usage.tokens}
+        return refit(sums, penalty).widened(kept, usage), facts
 
     def _finish(
         self,

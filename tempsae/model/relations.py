@@ -60,9 +60,6 @@ class Usage:
         variance = np.where(square - mean**2 > 1e-10 * square, square - mean**2, 0)
         return cls(int(tokens[0]), count.astype(np.int64), mean, np.sqrt(variance), second**2 / (fourth + 1e-300))
 
-    def only(self, features: np.ndarray) -> Self:
-        return type(self)(self.tokens, *(getattr(self, field.name)[features] for field in fields(self)[1:]))
-
     def order(self) -> np.ndarray:
         """Each feature's place in M's order. An edge runs from an earlier place to a later one.
 

@@ -105,11 +105,17 @@ class Run:
                 raise files.damaged(path, f"it does not hold codes ({error})") from error
         return codes
 
+    def supports(self, command: str) -> bool:
+        """`probe` and `intervene` need text, and `synth` scores its own runs in place of `eval`."""
+        if command == "eval":
+            return "world" not in self.manifest["settings"]
+        return self.site is not None or command not in ("probe", "intervene")
+
     def require_site(self, command: str) -> Site:
         if self.site is None:
             raise InputError(
                 f"`{command}` needs text and a language model, and {self.path} was trained on an array. "
-                "`aggregate`, `eval`, `report` and `export` work on it."
+                "Read its edges with `aggregate` or `report`."
             )
         return self.site
 

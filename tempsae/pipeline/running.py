@@ -13,6 +13,7 @@ from tempsae import progress
 from tempsae.artifacts import folders
 from tempsae.commands import COMMANDS
 from tempsae.errors import InputError
+from tempsae.launch import place
 from tempsae.pipeline import sweep
 from tempsae.pipeline.recipe import read_recipe
 from tempsae.results import ExtractResult, Point, RunResult
@@ -25,7 +26,7 @@ _SAVED = ("aggregate", "probe", "eval", "intervene")
 def run_recipe(settings: RunSettings) -> RunResult:
     plan = sweep.plan(read_recipe(os.fspath(settings.recipe), settings.set), settings)
     chosen = _chosen(plan, settings.index)
-    first_rank = os.environ.get("RANK", "0") in ("", "0")
+    first_rank = place()[0] == 0
     stores: dict[Any, ExtractResult] = {}
     points: list[Point] = []
     for index, job in chosen.items():
@@ -48,7 +49,7 @@ def run_recipe(settings: RunSettings) -> RunResult:
     return RunResult(jobs[0].path if len(jobs) == 1 else plan.out, points)
 
 
-def _chosen(plan: sweep.Plan, index: int | None) -> dict[int, sweep.Job]:
+def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.Job]:
     if index is None:
         return dict(enumerate(plan.jobs))
     if index >= len(plan.jobs):
@@ -68,7 +69,7 @@ def _extract(settings: ExtractSettings, out: Path, alone: bool, first_rank: bool
 
 
 def _step(name: str, settings: Any) -> Any:
-    if name in _SAVED:
+    if name in _SAVED and not getattr(settings, "dense", False):  # the saved edges do not say if aggB is dense
         from tempsae.analysis.findings import saved
 
         if (result := saved(name, settings)) is not None:

@@ -36,12 +36,12 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sweep:
     out: Path
     jobs: list[Job]  # the grid's last key varies fastest
 
 
-def plan(recipe: Recipe, settings: RunSettings) -> Plan:
+def plan(recipe: Recipe, settings: RunSettings) -> Sweep:
     """Writes nothing, and loads no model."""
     _check_steps(recipe)
     axes = [axis.value for axis in recipe.grid.values()]
@@ -54,7 +54,7 @@ def plan(recipe: Recipe, settings: RunSettings) -> Plan:
     points = [dict(zip(recipe.grid, values, strict=True)) for values in itertools.product(*axes)]
     jobs = [_job(recipe, point, out, settings) for point in points]
     _check_text(recipe, jobs)
-    return Plan(out, jobs)
+    return Sweep(out, jobs)
 
 
 def _check_steps(recipe: Recipe) -> None:
@@ -131,6 +131,14 @@ def _conflict(steps: dict[str, Any]) -> str | None:
         return f"train.tau {tau} is not below {reader}.context {steps[reader].context}. Lower train.tau."
     if "aggregate" in steps and steps["aggregate"].min_lag > tau:
         return f"aggregate.min_lag {steps['aggregate'].min_lag} is above train.tau {tau}. Lower it."
+    if (
+        "export" in steps
+        and steps["export"].format == "saelens"
+        and (steps["train"].solver == "ica" or not steps["train"].topk)
+    ):
+        return "SAELens cannot hold dense codes. Set export.format to csv or graphml."
+    if getattr(steps[reader], "from_array", None) and (textual := {"probe", "intervene"} & set(steps)):
+        return f"{min(textual)} needs text, and extract.from_array has none. Leave that step out."
     for step in ("report", "export"):
         if step in steps and steps[step].labels and not os.path.isfile(steps[step].labels):
             return f"{step}.labels is {steps[step].labels}, which is not a file. Correct it, or leave it out."

@@ -39,7 +39,7 @@ def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
     edges = _edges(run, selection, chosen.edges, found["probe"])
     for edge in edges[len(chosen.edges) :]:
         edge["command"] = _selecting(name, selection, edge["lag"])
-    possible = [step for step in _SUPPLIES if run.site or (step == "eval" and run.training_codes.paths)]
+    possible = [step for step in _SUPPLIES if run.supports(step)]
     return {
         "name": name,
         "finished": True,

@@ -29,8 +29,8 @@ def _edges(run: Run, out: Path, settings: ExportSettings) -> Path:
     names = Names(run, settings.labels)
     edges = names.on(findings.with_evidence(run, selected(run)[1].edges))
     files.write_bytes(path, form.content(edges, names))
-    for command in ("probe", "eval", "intervene") if run.site else ("eval",):
-        if (state := findings.state(run, command)) != "current" and run.training_codes.paths:
+    for command in filter(run.supports, findings.COMMANDS):
+        if (state := findings.state(run, command)) != "current":
             progress.note(f"The result of `tempsae {command} {run.path}` is {state}, so it is left out.")
     return path
 
@@ -41,18 +41,13 @@ def _saelens(run: Run, out: Path, settings: ExportSettings) -> Path:
             f"{run.path} has a linear dictionary with dense, signed codes, which no SAELens architecture "
             "computes. Export its edges with --format csv or graphml, or read it with `tempsae.load`."
         )
-    if settings.labels:
-        raise InputError("SAELens keeps no labels. Leave out --labels, or give --format csv or graphml.")
     identity = {"run": run.identity}
-    with folders.locked(out):
-        earlier = folders.existing(out, folders.EXPORT, identity, settings.overwrite)
-        if earlier and earlier.get("finished"):
+    with folders.claimed(out, folders.EXPORT, identity, settings.overwrite) as earlier:
+        if earlier["finished"]:
             for name, seal in earlier["files"].items():
                 files.check_content(files.inside(out, name), seal)
             progress.note(f"{out} is already finished.")
             return out
-        folders.write_manifest(out, folders.EXPORT, {"finished": False, "settings": identity})
-        folders.sweep_partials(out)
         pretrained.save(out, run.dictionary, run.site)
         seals = {name: files.seal_of(out / name) for name in ("cfg.json", "sae_weights.safetensors")}
         seals[RELATIONS] = files.write_arrays(out / RELATIONS, run.relations.arrays())

@@ -9,7 +9,7 @@ from tempsae.settings import common
 from tempsae.settings.base import About, Location, Settings
 
 TEXT_OPTIONS = ("layer", "data", "text_field", "context", "dtype")
-_JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size")
+_JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size", "checkpoint_every", "wandb")
 
 
 @dataclass
@@ -55,7 +55,9 @@ class ExtractSettings(Settings):
 
     def check(self) -> None:
         if self.from_array:
-            self.refuse_changed((*TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard"), "with --from-array")
+            self.refuse_changed(
+                (*TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard", "batch_size"), "with --from-array"
+            )
         elif not (self.model or self.sae):
             raise InputError("Nothing to extract from. Give --model NAME, --sae SAE or --from-array FILE.")
         self.share()
@@ -99,7 +101,7 @@ class TrainSettings(Settings):
     solver: Annotated[
         Literal["adam", "ica"], About("adam trains a sparse dictionary; ica solves the square linear case.")
     ] = "adam"
-    refit: Annotated[bool, About("Refit B and M by least squares on the frozen dictionary.")] = True
+    refit: Annotated[bool, About("Refit B and M by a lasso on the frozen dictionary.")] = True
     refit_penalty: Annotated[
         float | None,
         About("The refit's lasso penalty, as a correlation. By default set by the number of tokens.", least=1e-6),
@@ -130,11 +132,12 @@ class TrainSettings(Settings):
         elif not (self.model or self.sae):
             raise InputError("Nothing to train on. Give a STORE from `tempsae extract`, or --model NAME.")
         if self.sae:
-            self.refuse_changed((*_JOINT_OPTIONS, "latents", "solver", "refit", "wandb"), "on a frozen SAE")
-            if self.tokens:
+            self.refuse_changed((*_JOINT_OPTIONS, "latents", "solver", "refit", "seed"), "on a frozen SAE")
+            if self.tokens and self.refit_tokens != self.tokens:
+                self.refuse_changed(("refit_tokens",), "beside --tokens on a frozen SAE")
                 self.refit_tokens = self.tokens  # the refit is all that sees any
         elif self.solver == "ica":
-            self.refuse_changed((*_JOINT_OPTIONS, "keep", "refit", "refit_penalty", "wandb"), "with --solver ica")
+            self.refuse_changed((*_JOINT_OPTIONS, "keep", "refit", "refit_penalty"), "with --solver ica")
         else:
             self.refuse_changed(("keep",), "without --sae")
             if self.latents is not None and self.topk > self.latents:

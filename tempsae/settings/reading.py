@@ -103,6 +103,10 @@ class ExportSettings(Settings):
     labels: common.Labels = None
     overwrite: common.Overwrite = False
 
+    def check(self) -> None:
+        if self.labels and self.format == "saelens":
+            raise InputError("SAELens keeps no labels. Leave out --labels, or give --format csv or graphml.")
+
 
 @dataclass
 class InfoSettings(Settings):

@@ -37,11 +37,9 @@ def _solve(world: World | None, settings: SynthSettings, out: Path | None) -> Ou
 
 def _saved(world: World | None, settings: SynthSettings, out: Path) -> dict[str, Any]:
     """The scores of the run in `out`, which is made first unless it is already finished."""
-    with folders.locked(out):
-        if folders.existing(out, folders.RUN, settings.essential(), settings.overwrite) and (out / SCORES).exists():
+    with folders.claimed(out, folders.RUN, settings.essential(), settings.overwrite):
+        if (out / SCORES).exists():
             progress.note(f"{out} is already finished, so these are its saved scores.")
         else:
-            folders.sweep_partials(out)
-            folders.write_manifest(out, folders.RUN, {"settings": settings.essential(), "finished": False})
             _solve(world, settings, out).save(out, f"--solver {settings.solver}" if world else "The TopK trainer")
         return {name: value for name, value in files.read_json(files.inside(out, SCORES)).items() if name != "doubts"}

@@ -25,7 +25,7 @@ _TABLE_LINE = re.compile(r"""^\s*(['"(\d].*,|[A-Z_\d]+\s*=.*|[+|].*[+|])\s*(#.*)
 
 
 def open_builtin() -> Source:
-    """Prose and code take turns until the prose runs out, at about 200k tokens."""
+    """Prose and code take turns until the prose runs out."""
     pairs = zip_longest(_shuffled(_topics()), _shuffled(_modules()))
     documents = [text for pair in pairs for text in pair if text]
     if not documents:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tempsae.errors import InputError, TempsaeError
+from tempsae.errors import InputError, TempsaeError, redact
 from tempsae.text import fields, paths
 from tempsae.text.plain import cut
 from tempsae.text.resolved import Source
@@ -98,5 +98,5 @@ def _revision(name: str) -> str:
 
 def _reason(error: Exception) -> str:
     """The error as one sentence, without tokens, passwords or signed queries."""
-    text = re.sub(r"hf_[A-Za-z0-9]{20,}|(?<=//)[^/\s]+(?=@)|(?<=\?)\S+=\S+", "...", str(error))
+    text = re.sub(r"(?<=//)[^/\s]+(?=@)|(?<=\?)\S+=\S+", "...", redact(str(error)))
     return (" ".join(text.split())[:500].rstrip(".") or type(error).__name__) + "."

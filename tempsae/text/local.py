@@ -89,7 +89,7 @@ def _check_starts(files: list[Path], field: str) -> tuple[float, bool]:
         by_format.setdefault(declared_format(file.name), []).append(file)
     text, stored, has_fields = 0.0, 0, False
     for group in by_format.values():
-        chosen = paths.spread(group, _CHECKED_FILES)
+        chosen = paths.evenly(group, _CHECKED_FILES)
         for file in chosen:
             reader = Reader(str(file), field)
             with closing(reader.file()) as texts:

@@ -65,7 +65,7 @@ def _is_artifact(folder: Path) -> bool:
         return False
 
 
-def spread(files: Sequence[Path], most: int) -> list[Path]:
+def evenly(files: Sequence[Path], most: int) -> list[Path]:
     """Up to `most` files at even steps, from the first."""
     return list(files[:: -(-len(files) // most)])
 
@@ -78,7 +78,7 @@ def fingerprint(files: Sequence[Path]) -> dict[str, Any]:
         raise unreadable(error) from error
     digest = xxhash.xxh3_64(repr(sizes).encode())
     whole = sum(sizes) <= WHOLE_HASH_BYTES
-    chosen = files if whole else spread(files, _SAMPLED_FILES)
+    chosen = files if whole else evenly(files, _SAMPLED_FILES)
     for path in chosen:
         with opened(path) as file:
             if whole:

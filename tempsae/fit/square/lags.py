@@ -37,7 +37,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Moments:
+class WindowMoments:
     windows: int
     longest: int  # positions in the longest sequence
     mean: Tensor  # [d] of every used token, in the data's own coordinates
@@ -68,7 +68,7 @@ def principal_frame(batches: Batches, origin: Tensor, latents: int) -> Frame:
     return Frame(origin, directions[:, -latents:].float().contiguous())
 
 
-def window_moments(batches: Batches, frame: Frame, tau: int) -> Moments:
+def window_moments(batches: Batches, frame: Frame, tau: int) -> WindowMoments:
     device = frame.origin.device
     size = (tau + 1) * (len(frame.origin) if frame.axes is None else frame.axes.shape[1])
     first = torch.zeros(size, dtype=torch.float64, device=device)
@@ -96,10 +96,10 @@ def window_moments(batches: Batches, frame: Frame, tau: int) -> Moments:
         raise InputError("The data holds NaN or infinite values. Remove or mask them.")
     centre = first / windows
     covariance = second.div_(windows).addr_(centre, centre, alpha=-1)
-    return Moments(windows, longest, total / tokens, centre, covariance)
+    return WindowMoments(windows, longest, total / tokens, centre, covariance)
 
 
-def regress(moments: Moments, tau: int) -> Regression:
+def regress(moments: WindowMoments, tau: int) -> Regression:
     n = len(moments.centre) // (tau + 1)
     spread = moments.covariance.diagonal().clamp(min=0).sqrt()
     constant = (spread <= _ROUNDING**0.5 * moments.centre.abs()).view(tau + 1, n).any(0)
@@ -132,7 +132,7 @@ def regress(moments: Moments, tau: int) -> Regression:
 
 
 def whitened_residuals(
-    batches: Batches, frame: Frame, moments: Moments, fit: Regression, keep: int, generator: torch.Generator
+    batches: Batches, frame: Frame, moments: WindowMoments, fit: Regression, keep: int, generator: torch.Generator
 ) -> Tensor:
     """`keep` of the residuals, drawn at random and in random order, as float16 [keep, n]."""
     device = frame.origin.device
@@ -152,7 +152,7 @@ def whitened_residuals(
     return kept
 
 
-def missed_share(batches: Batches, frame: Frame, moments: Moments, fit: Regression) -> float:
+def missed_share(batches: Batches, frame: Frame, moments: WindowMoments, fit: Regression) -> float:
     """The share of the residuals' variance that one more lag would explain, beyond chance, on a sample."""
     tau, n, _ = fit.lagged.shape
     if moments.longest <= tau + 1:

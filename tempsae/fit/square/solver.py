@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.artifacts import room
 from tempsae.errors import InputError
 from tempsae.fit.square import lags
@@ -121,8 +121,7 @@ def _rough_mean(batches: lags.Batches) -> Tensor:
 
 
 def _need_memory(needed: int, device: torch.device) -> None:
-    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    room.need_memory(needed, "Lower --latents or --tau.", available)
+    room.need_memory(needed, "Lower --latents or --tau.", devices.memory(device))
 
 
 def _noise_doubts(missed: float, leakage: float, dependence: float) -> list[str]:

@@ -20,10 +20,10 @@ from tempsae.fit.solvers import Fitting
 from tempsae.model import pretrained
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.run import CHECKPOINT, Run
-from tempsae.pipeline.extracting import open_model
 from tempsae.ranks import Ranks
 from tempsae.results import TrainResult
 from tempsae.settings.fitting import TEXT_OPTIONS, TrainSettings
+from tempsae.steps.extracting import open_model
 
 
 def train(settings: TrainSettings) -> TrainResult:
@@ -47,15 +47,15 @@ def train(settings: TrainSettings) -> TrainResult:
     with ExitStack() as held:
         if isinstance(source, Store):
             fitting = Fitting(settings, source, latents, folder, device, ranks)
-            if settings.overwrite or not _finished(folder):
+            if settings.overwrite or not folders.finished(folder, folders.RUN):
                 fitting.check()
         if ranks.leads:
-            held.enter_context(folders.locked(folder))
-            _claim(folder, identity, settings.overwrite)
+            if held.enter_context(folders.claimed(folder, folders.RUN, identity, settings.overwrite))["finished"]:
+                (folder / CHECKPOINT).unlink(missing_ok=True)  # left by a kill at the very end
             if isinstance(source, Extraction):
                 source.write(folder / "text", (0, 1), overwrite=False)
         ranks.wait()
-        if _finished(folder):
+        if folders.finished(folder, folders.RUN):
             progress.note(f"{folder} is already finished.")
             return _result(folder, None)
         if isinstance(source, Extraction):
@@ -117,20 +117,6 @@ def _identity(
             digest.update(array.data)
         identity["sae"] = digest.hexdigest()
     return identity
-
-
-def _finished(folder: Path) -> bool:
-    return folders.kind_of(folder) == folders.RUN and bool(folders.read_manifest(folder, folders.RUN).get("finished"))
-
-
-def _claim(folder: Path, identity: dict[str, Any], overwrite: bool) -> None:
-    if folders.existing(folder, folders.RUN, identity, overwrite) is None:
-        folders.write_manifest(folder, folders.RUN, {"finished": False, "settings": identity})
-    if _finished(folder):
-        (folder / CHECKPOINT).unlink(missing_ok=True)
-    else:
-        folders.sweep_partials(folder)
-        folders.sweep_partials(folder / "codes")
 
 
 def _result(folder: Path, resumed_from_step: int | None) -> TrainResult:

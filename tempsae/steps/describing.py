@@ -34,7 +34,7 @@ def _store(folder: Path, manifest: dict[str, Any], verify: bool) -> tuple[bool, 
     details |= {key: sum(part[key] for part in parts) for key in ("documents", "sequences", "tokens")}
     details["bytes"] = sum(shard["bytes"] for part in parts for shard in part["shards"])
     if missing:
-        return False, details | {"unfinished_shards": [f"{index}/{manifest['parts']}" for index in missing]}
+        return False, details | {"unfinished_shares": [f"{index}/{manifest['parts']}" for index in missing]}
     store = Store(folder)
     if verify:
         _ = store.index
