@@ -4,7 +4,12 @@ extract:
   model: pythia-70m-deduped
   layer: 3
 train:
+  # A small dictionary, for a small text.
+  latents: 1024
+  topk: 16
+  tokens: 750k
 aggregate:
 probe:
 eval:
+  splice_tokens: 2k
 report:

@@ -11,6 +11,7 @@ from tempsae.activations.split import split
 from tempsae.activations.vocabulary import Vocabulary
 from tempsae.analysis import evidence, findings, prediction
 from tempsae.analysis.examples import PASSAGES
+from tempsae.analysis.meetings import tally
 from tempsae.fit.moments import Moments
 from tempsae.fit.refit import refit
 from tempsae.model.codes import CodeFiles, Codes
@@ -162,6 +163,13 @@ def test_an_edge_that_a_bigram_table_knows_is_not_marked(tmp_path):
     edges = [Edge("delayed", 0, 1, 1, 1.0, 1.0), Edge("delayed", 2, 3, 1, 1.0, 1.0)]
     evidence.add_token_control(edges, bigram_world(tmp_path, 0))
     assert [edge.beyond_token for edge in edges] == [False, True]
+
+
+def test_an_edge_never_seen_has_an_upper_bound_above_zero():
+    z = np.zeros((1000, 2))
+    z[[10, 110, 210], 0], z[50::100, 1] = 1, 1
+    counts = tally([codes_of(z, [100] * 10)], [Edge("delayed", 0, 1, 1, -1.0, -1.0)], np.arange(10))
+    assert counts.interval(0)[:, 0] == pytest.approx([0, 3.69 / (3 * 0.01)])
 
 
 def test_r2_gives_each_predictor_its_planted_share(tmp_path):

@@ -172,6 +172,15 @@ def test_damage_is_detected_and_named(tmp_path, text_store, text_run, damage):
             read(text_run)
 
 
+def test_a_store_replaced_under_its_reader_is_noticed(tmp_path, tiny_model, text_file):
+    common = {"model": tiny_model, "data": text_file, "tokens": 300, "out": tmp_path}
+    store = tempsae.open_store(tempsae.extract(**common).path)
+    assert len(store)
+    tempsae.extract(**common, layer=0, overwrite=True)
+    with pytest.raises(TempsaeError, match="changed while it was being read"):
+        list(store)
+
+
 def test_a_second_writer_is_turned_away(tmp_path, array_store, text_run, tiny_model, text_file):
     before = contents(text_run)
     with folders.locked(text_run), pytest.raises(TempsaeError, match="Another process is writing"):

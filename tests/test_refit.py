@@ -76,7 +76,7 @@ def test_gram_matrices_are_those_of_the_masked_regression(sums):
     codes, found = sums
     columns = some_columns()
     x = design(codes)[0][:, columns.lag, columns.source]
-    np.testing.assert_allclose(found.grams([columns])[0], np.einsum("tpa,tpb->pab", x, x), atol=2e-3)
+    np.testing.assert_allclose(next(found.grams([columns])), np.einsum("tpa,tpb->pab", x, x), atol=2e-3)
 
 
 def test_refit_is_the_lasso_optimum_over_every_column(sums):
@@ -140,6 +140,14 @@ def test_no_edge_joins_the_end_of_one_sequence_to_the_start_of_the_next():
     z[:, -1, 0], z[:, 0, 1] = 2, 2
     relations = refit(Moments([codes_of(z.reshape(-1, N), [16] * 3000)], N, TAU, CPU), None)
     assert not weights_of(relations)[1, 1:, 0].any()
+
+
+def test_a_nearly_constant_feature_makes_no_false_edges():
+    generator = np.random.default_rng(0)
+    z = (generator.random((32_000, N)) < 0.05) * 1.0
+    z[:, :3] = np.array([15, 100, 300]) + generator.standard_normal((32_000, 3))
+    with pytest.warns(UserWarning, match="2 features are always on"):
+        assert not len(refit(Moments([codes_of(z, [64] * 500)], N, TAU, CPU), None).edges.weight)
 
 
 def test_restricted_refits_use_only_their_sources():

@@ -16,7 +16,7 @@ from tempsae.activations.batch import Batch
 from tempsae.activations.language_model import LanguageModel
 from tempsae.activations.site import Site
 from tempsae.artifacts import files, folders
-from tempsae.errors import InputError
+from tempsae.errors import InputError, TempsaeError
 from tempsae.settings.base import Location
 
 
@@ -73,6 +73,7 @@ class Store:
         self._shards = [(files.inside(self.path, seal["file"]), seal) for part in parts for seal in part["shards"]]
         for path, seal in self._shards:
             files.check_size(path, seal)
+        self._written = [path.stat().st_mtime_ns for path, _ in self._shards]
 
     @cached_property
     def index(self) -> Index:
@@ -118,7 +119,10 @@ class Store:
         columns: dict[str, Tensor] = {}
         for number in np.unique(self.index.shard[ids]):
             here = np.flatnonzero(home == number)
-            with safe_open(self._shards[number][0], "pt") as shard:  # maps the file, and copies only these rows
+            path = self._shards[number][0]
+            if not path.exists() or path.stat().st_mtime_ns != self._written[number]:
+                raise TempsaeError(f"{path} changed while it was being read. Wait for its writer, and start again.")
+            with safe_open(path, "pt") as shard:  # maps the file, and copies only these rows
                 for name in set(shard.keys()) - {"offsets", "documents"}:
                     found = shard.get_tensor(name).index_select(0, torch.from_numpy(row[here]))
                     if name not in columns:

@@ -15,6 +15,7 @@ from tempsae.model.run import Run
 from tempsae.results import AggregateResult, Edge
 from tempsae.settings.reading import AggregateSettings
 
+_AGGB = "aggB.safetensors"
 FURTHER_LAGS = (2, 3, 5, 10)
 
 _ASSUMED = "The direction of an instantaneous edge is assumed, not identified: it runs "
@@ -46,7 +47,7 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
     direction = _FROM_PEAKED if run.dictionary.dense else _FROM_RARER
     result = AggregateResult(run.path, edges, _FROM_SPARSITY if run.manifest["relations"] == "square" else direction)
     with folders.locked(run.path, "aggregate", wait=True):
-        files.write_arrays(run.path / "aggB.safetensors", arrays)
+        files.write_arrays(run.path / _AGGB, arrays)
         return findings.save(run, "aggregate", settings, settings.essential(), result)
 
 
@@ -86,12 +87,18 @@ def further(run: Run, selection: dict[str, Any], shown: list[Edge]) -> list[Edge
     return sorted(list(found.values())[known:], key=lambda edge: -abs(edge.strength))
 
 
+def _has_matrix(run: Run) -> bool:
+    path = files.inside(run.path, _AGGB)
+    return path.exists() and "aggB" in files.read_arrays(path)
+
+
 def selected(run: Run, top: int | None = None) -> tuple[dict[str, Any], AggregateResult]:
     """The last selection and its first `top` edges of each kind, selecting anew if there is none or it is too short."""
     last = findings.selection_of(run)
     settings = AggregateSettings(run.path, **last or {})
     if last is None or (top or 0) > settings.top:
         settings.top = top or settings.top
+        settings.dense = last is not None and _has_matrix(run)
         aggregate(settings)
     result = findings.current(run, "aggregate")
     kinds = ([edge for edge in result.edges if edge.kind == kind][:top] for kind in ("delayed", "instantaneous"))

@@ -1,9 +1,9 @@
 """Evidence for single edges, from held-out documents and from other runs."""
 
 from collections.abc import Sequence
-from statistics import NormalDist
 
 import numpy as np
+from scipy.special import stdtrit
 
 from tempsae.analysis import ranking
 from tempsae.analysis.meetings import ByFeature, tally
@@ -30,14 +30,14 @@ def add_token_control(edges: Sequence[Edge], held_out: CodeFiles) -> None:
     """Does the source still predict the target among occurrences of one and the same token?
 
     Both features are centred within each token id at the source's position. Their products are summed by
-    document, and the sum over documents is tested against its own spread, with Bonferroni's correction.
+    document, and the documents' sums get a one-sided t test, with Bonferroni's correction.
     """
     if not edges:
         return
     features, local = np.unique([(edge.source, edge.target) for edge in edges], return_inverse=True)
     columns = ByFeature(Codes.joined(list(held_out.only(features))))
     document = np.unique(columns.codes.document, return_inverse=True)[1]
-    needed = NormalDist().inv_cdf(1 - ERROR_RATE / len(edges))
+    count_of_documents = document.max() + 1
     for edge, (source, target) in zip(edges, local.reshape(-1, 2), strict=True):
         rows = np.flatnonzero(columns.pairs(edge.lag))
         token = columns.codes.tokens[rows]
@@ -46,10 +46,13 @@ def add_token_control(edges: Sequence[Edge], held_out: CodeFiles) -> None:
             value - (np.bincount(token, value) / count)[token]
             for value in (columns.dense(source)[rows], columns.dense(target)[rows + edge.lag])
         )
-        by_document = np.bincount(document[rows], x * y)
+        by_document = np.bincount(document[rows], x * y, count_of_documents)
         scale = np.sqrt((x @ x) * (y @ y))
         edge.partial_correlation = float(by_document.sum() / scale) if scale > 0 else None
-        edge.beyond_token = bool(np.sign(edge.weight) * by_document.sum() > needed * np.linalg.norm(by_document))
+        if count_of_documents >= FEWEST_DOCUMENTS:
+            needed = -stdtrit(count_of_documents - 1, ERROR_RATE / len(edges))
+            error = by_document.std(ddof=1) / count_of_documents**0.5
+            edge.beyond_token = bool(np.sign(edge.weight) * by_document.mean() > needed * error)
 
 
 def require_comparable(run: Run, other: Run) -> None:

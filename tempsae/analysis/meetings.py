@@ -1,7 +1,7 @@
 """Where edges' sources and targets meet in some codes, and the support and lift that follow from it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from tempsae.model.codes import Codes
 from tempsae.results import Edge
 
 RESAMPLES = 1000
+_POISSON_BOUND = 3.69  # the mean that gives no event 2.5% of the time
 
 
 class ByFeature:
@@ -61,10 +62,15 @@ class Tallies:
             )
 
     def interval(self, seed: int) -> np.ndarray:
-        """[2, edges] a 95% interval from resampling the groups. A resample with no evidence counts as 0."""
+        """[2, edges] a 95% interval from resampling the groups. For the lower end, no evidence counts as 0."""
         generator, count = np.random.default_rng(seed), len(self.tokens)
         draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-        return np.quantile(np.nan_to_num([self.lift(draw.astype(float)) for draw in draws]), [0.025, 0.975], axis=0)
+        lifts = np.array([self.lift(draw.astype(float)) for draw in draws])
+        low = np.quantile(np.nan_to_num(lifts), 0.025, axis=0)
+        # Resampling cannot bound an edge that was never seen, so that takes the Poisson bound on a count of 0.
+        unseen = replace(self, support=np.full_like(self.support, _POISSON_BOUND / count)).lift()
+        high = np.quantile(np.where(np.isnan(lifts), self.lift(), lifts), 0.975, axis=0)
+        return np.stack([low, np.where(self.support.any(0), high, unseen)])
 
 
 def tally(chunks: Iterable[Codes], edges: Sequence[Edge], documents: np.ndarray | None = None) -> Tallies:

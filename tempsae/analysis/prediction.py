@@ -15,6 +15,7 @@ from tempsae.model.codes import CodeFiles, Codes
 from tempsae.model.relations import Relations
 
 _BLEND_TOKENS = 100_000
+_FEWEST_DOCUMENTS = 10  # with fewer, a table from some of them is no guide to the table from all
 _BLEND_RIDGE = 0.01  # in units of the average feature's evidence
 _CELLS = 1 << 21  # of a dense [tokens, n] piece
 
@@ -82,6 +83,8 @@ def score(
     if not has_tokens:
         return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), None, None, None, None)
     documents = np.random.default_rng(seed).permutation(training.documents())
+    if len(documents) < _FEWEST_DOCUMENTS:
+        return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), None, None, None)
     count = max(1, round(len(documents) * min(0.2, _BLEND_TOKENS / sum(map(len, training)))))
     table = TokenTable(training.in_documents(documents[count:]), own.mean, size)
     fit = _products(training.in_documents(documents[:count]), own, past, None, table, "training")

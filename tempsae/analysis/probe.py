@@ -24,6 +24,7 @@ from tempsae.settings.reading import ProbeSettings
 from tempsae.text.sources import open_text
 
 _CHUNK_TOKENS = 16_384
+_SEEN = "The run's store was made from this text, so training may have seen these examples."
 
 
 def probe(settings: ProbeSettings) -> ProbeResult:
@@ -34,6 +35,8 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     elif settings.store and (store := _matching_store(site, settings)).identity != run.manifest["settings"].get(
         "store"
     ):
+        if store.manifest["settings"]["data"] == run.manifest["data"]:
+            progress.warn(_SEEN)
         ids = np.arange(len(store))[: settings.prompts]
         text, chunks = (
             f"the store {store.path}",
@@ -92,7 +95,7 @@ def _from_text(run: Run, site: Site, settings: ProbeSettings) -> Iterator[Batch]
         progress.note(f"Skipping the {run.manifest['documents']:,} documents that the run's store was made from.")
         documents = islice(documents, run.manifest["documents"], None)
     elif text.identity == run.manifest["data"]:
-        progress.warn("The run's store was made from this text, so training may have seen these examples.")
+        progress.warn(_SEEN)
     model = LanguageModel(site, devices.choose(settings.device), settings.trust_remote_code).loaded()
     sequences = islice(tokenise(documents, model.tokenizer, site), settings.prompts)
     return (

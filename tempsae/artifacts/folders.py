@@ -139,10 +139,8 @@ def claimed(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool)
     """Be a folder's only writer. Yields its manifest, which is `finished` only if this work was done before."""
     with locked(folder):
         # A refused attempt leaves a manifest and nothing else, and must not stand in the way of the next.
-        abandoned = (
-            not overwrite and kind_of(folder) == kind and not (_contents(folder, kind) or finished(folder, kind))
-        )
-        manifest = existing(folder, kind, settings, overwrite or abandoned)
+        bare = kind_of(folder) == kind and not _contents(folder, kind)
+        manifest = existing(folder, kind, settings, overwrite or (bare and not finished(folder, kind)))
         if not (manifest and manifest["finished"]):
             sweep_partials(folder)
             sweep_partials(folder / "codes")

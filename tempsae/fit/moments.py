@@ -13,6 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from tempsae import devices, progress
+from tempsae.activations.sequences import groups as runs_of
 from tempsae.artifacts import room
 from tempsae.fit import gathering
 from tempsae.fit.borders import Borders
@@ -22,6 +23,7 @@ from tempsae.model.relations import Usage
 from tempsae.ranks import ALONE, Ranks
 
 TABLE_BYTES = 4 << 30  # larger lag sums are not kept, but computed again from the codes, a block at a time
+GRAM_BYTES = 2 << 30
 BLOCK_BYTES = 1 << 29
 SLAB_BYTES = 24 << 20  # small enough to stay in the cache
 
@@ -43,7 +45,7 @@ def _table_bytes(n: int, tau: int, device: torch.device) -> int:
 
 def memory_needed(n: int, tau: int, device: torch.device) -> int:
     """Roughly, for a refit: the lag sums, the Gram matrices, and the means at the borders."""
-    return _table_bytes(n, tau, device) + 4 * n * 160**2 + 12 * n * (tau + 1) ** 2
+    return _table_bytes(n, tau, device) + min(GRAM_BYTES, 4 * n * 256**2) + 12 * n * (tau + 1) ** 2
 
 
 class Moments:
@@ -91,8 +93,12 @@ class Moments:
                 block = slice(first + start, first + start + slab.shape[2])
                 yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
 
-    def grams(self, groups: Sequence[Columns]) -> list[Tensor]:
-        """The exact [targets, W, W] Gram matrices of each group's columns."""
+    def grams(self, groups: Sequence[Columns]) -> Iterator[Tensor]:
+        """The exact [targets, W, W] Gram matrices of each group's columns, from as few passes as memory allows."""
+        for some in runs_of(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
+            yield from self._grams(some)
+
+    def _grams(self, groups: Sequence[Columns]) -> list[Tensor]:
         grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
         for codes in self._chunks:
             borders = Borders(codes, self.tau)

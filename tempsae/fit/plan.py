@@ -28,17 +28,18 @@ class Plan:
     seed: int
 
     @classmethod
-    def of(cls, settings: TrainSettings, latents: int, width: int, training_tokens: int) -> Self:
+    def of(cls, settings: TrainSettings, latents: int, width: int, training_tokens: int, longest: int = 1) -> Self:
+        """`longest` is the length of the longest sequence."""
         usual = max(training_tokens, min(_LEAST_TOKENS, _MOST_EPOCHS * training_tokens))
         tokens = settings.tokens or usual
-        batch_size = settings.batch_size or min(8192, max(256, 2 ** round(math.log2(tokens / _LEAST_STEPS))))
+        batch_size = settings.batch_size or max(256, longest, min(8192, 2 ** round(math.log2(tokens / _LEAST_STEPS))))
         return cls(
             latents=latents,
             topk=settings.topk,
             tau=settings.tau,
             alpha=settings.alpha,
             beta=settings.beta,
-            gamma=settings.gamma,
+            gamma=(0.0 if settings.topk else 0.01) if settings.gamma is None else settings.gamma,
             lr=settings.lr or 0.1 / width**0.5,
             weight_decay=settings.weight_decay,
             tokens=tokens,

@@ -18,12 +18,14 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from tempsae import progress
+from tempsae.errors import TempsaeError
 from tempsae.fit import lasso
 from tempsae.fit.moments import Columns, Moments
 from tempsae.model.relations import Edges, Relations
 from tempsae.model.rows import top_indices
 
 COINCIDENCES = 3.0
+STEADY = 20  # with a mean this many times its sd, a feature's covariances drown in float32's rounding
 ROUNDS = 24
 NEW_COLUMNS = 64  # the most that join a working set in one round
 NEAR = 0.75  # a column joins the working set at this share of the level that calls for another round
@@ -58,6 +60,8 @@ def refit(moments: Moments, penalty: float | None, sources: Sources = "all") -> 
     """`sources` may leave out M ("delayed"), or all but each feature's own past ("own")."""
     problem = _Problem(moments, penalty or default_penalty(moments.usage.tokens), sources)
     sets = problem.own_past() if sources == "own" else problem.optimise()
+    if not sets.weight.isfinite().all():
+        raise TempsaeError("The refit gave weights that are not finite, so none were saved. Raise --refit-penalty.")
     sets = sets.take(sets.weight != 0)
     columns = (sets.column % moments.n, sets.target, sets.column // moments.n, sets.weight)
     edges = Edges(*(column.cpu().numpy() for column in columns))
@@ -69,8 +73,11 @@ class _Problem:
         usage, device = moments.usage, moments.device
         self.moments, self.n, self.sources = moments, moments.n, sources
         self.order = torch.from_numpy(usage.order()).to(device)
-        self.live = torch.from_numpy(np.flatnonzero(usage.sd > 0)).to(device)
-        self.sd = torch.from_numpy(np.where(usage.sd > 0, usage.sd, np.inf)).float().to(device)
+        varies = usage.sd * STEADY > np.abs(usage.mean)
+        if steady := int((~varies & (usage.count > 0)).sum()):
+            progress.warn(f"{steady} features are always on and nearly constant, so the refit gives them no edges.")
+        self.live = torch.from_numpy(np.flatnonzero(varies)).to(device)
+        self.sd = torch.from_numpy(np.where(varies, usage.sd, np.inf)).float().to(device)
         self.rarity = torch.from_numpy(np.maximum(usage.effective_count, 1) ** -0.5).float().to(device)
         self.by_lag = penalty * (moments.pairs / max(usage.tokens, 1)).sqrt()
         # Outside the working sets, the gradient comes from lag sums that are scaled for their borders and not

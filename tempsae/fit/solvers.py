@@ -1,5 +1,6 @@
 """From a store to a finished run, by one of three routes: joint training, a frozen SAE, or the square solver."""
 
+import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from tempsae import devices, progress
 from tempsae.activations import vocabulary
 from tempsae.activations.split import Split, first_tokens, split
 from tempsae.activations.store import Store
-from tempsae.artifacts import files, room
+from tempsae.artifacts import files, folders, room
 from tempsae.errors import InputError
 from tempsae.fit import encoding, moments
 from tempsae.fit.feed import Feed
@@ -29,6 +30,24 @@ from tempsae.settings.fitting import TrainSettings
 
 LOW_EXPLAINED_VARIANCE = 0.5
 _DENSE_ENTRIES = 100_000_000  # the most dense code values that a run keeps from each side of the split
+
+
+def check_shape(settings: TrainSettings, latents: int, width: int, device: torch.device, ranks: Ranks) -> None:
+    """Refuse what cannot work, or cannot fit in memory, whatever the data."""
+    if settings.solver == "ica":
+        if ranks.size > 1:
+            raise InputError("--solver ica runs in one process. Start it without torchrun.")
+        if latents > width:
+            raise InputError(f"ICA finds at most {width} features here, one for each dimension. Lower --latents.")
+        return
+    needed = moments.memory_needed(min(latents, settings.keep or latents), settings.tau, device) * settings.refit
+    remedy = "Lower --tau, or relate fewer features with --keep."
+    if not settings.sae:
+        if settings.topk > latents:
+            raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower it, or raise --latents.")
+        needed = max(needed, Plan.of(settings, latents, width, 1).memory(width))
+        remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
+    room.need_memory(needed + (1 << 29), remedy, devices.memory(device))
 
 
 @dataclass
@@ -50,30 +69,22 @@ class Fitting:
 
     @cached_property
     def _plan(self) -> Plan:
-        return Plan.of(self.settings, self.latents, self.store.width, self._training_tokens)
+        return Plan.of(
+            self.settings, self.latents, self.store.width, self._training_tokens, int(self.store.index.length.max())
+        )
 
     def check(self) -> None:
-        """Refuse what cannot work, or cannot fit, before any long work."""
-        settings, n = self.settings, self.latents
+        """Refuse what this store or the disk rules out, before any long work."""
+        settings = self.settings
         if settings.tau >= (longest := self.store.index.length.max()):
             raise InputError(
                 f"--tau {settings.tau} is not below the length of the longest sequence, {longest}. "
                 f"Use --tau {longest - 1} or less, or extract longer sequences."
             )
-        if settings.solver == "ica":
-            if self.ranks.size > 1:
-                raise InputError("--solver ica runs in one process. Start it without torchrun.")
-            return
-        needed = moments.memory_needed(min(n, settings.keep or n), settings.tau, self.device) * settings.refit
-        if not settings.sae:
-            needed = max(needed, self._plan.memory(self.store.width))
-        remedy = "Lower --tau, or relate fewer features with --keep."
-        if not settings.sae:
-            remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
-        room.need_memory(needed + (1 << 29), remedy, devices.memory(self.device))
-        if not settings.sae:
-            checkpoints = self._plan.memory(self.store.width) * 0.6
-            self._need_disk(settings.topk or n, checkpoints)
+        if self.store.site and (self.store.index.length[self._split.held_out] - 1).sum() < 2:
+            raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
+        if settings.solver == "adam" and not settings.sae:
+            self._need_disk(settings.topk or self.latents, 0.6 * self._plan.memory(self.store.width))
 
     def _kept_sequences(self, l0: float) -> tuple[np.ndarray, np.ndarray]:
         most = self.store.tokens if l0 < self.latents else _DENSE_ENTRIES // self.latents
@@ -93,9 +104,10 @@ class Fitting:
             f"Training {plan.latents:,} features on {plan.tokens:,} tokens: {epochs:.3g} epochs of the "
             f"{self._training_tokens:,} not held out, in {plan.steps:,} steps of {plan.batch_size:,}."
         )
-        if self.ranks.leads and not (self.folder / CHECKPOINT).exists():
-            for stale in self.folder.glob("codes/*-*.safetensors"):
-                stale.unlink()
+        if not (self.folder / CHECKPOINT).exists():
+            self._drop_codes()
+        if plan.batch_size < self.store.index.length.max() <= plan.tokens:
+            progress.warn("A step takes at least one whole sequence, so longer ones repeat. Raise --batch-size.")
         feed = Feed(self.store, self._split.training, plan, self.device, self.ranks)
         trainer = Trainer(plan, self.store.width, feed, self.device, self.ranks)
         stage1 = run_stage1(trainer, self.folder, self.ranks, settings.checkpoint_every, settings.wandb)
@@ -144,10 +156,17 @@ class Fitting:
             device=self.device,
         )
         dictionary = dictionary_of(fit)
+        self._drop_codes()
         training, held_out = self._encode(dictionary.to(self.device))
         fields = {"relations": "square", "doubts": fit.doubts, "tokens": int(store.index.length[ids].sum())}
         model = Model(dictionary, relations_of(fit, Usage.of(training, training.n)))
         self._finish(identity, model, training, held_out, fields)
+
+    def _drop_codes(self) -> None:
+        """An earlier attempt's codes suit only the dictionary that it had reached."""
+        for stale in self.folder.glob("codes/*.safetensors") if self.ranks.leads else ():
+            if re.fullmatch(folders.RUN.contents, f"codes/{stale.name}"):
+                stale.unlink()
 
     def _encode(self, dictionary: Dictionary) -> tuple[CodeFiles, CodeFiles]:
         l0: float = dictionary.features if dictionary.dense else dictionary.k

@@ -19,6 +19,7 @@ from tempsae.pipeline.recipe import read_recipe
 from tempsae.results import ExtractResult, Point, RunResult
 from tempsae.settings.fitting import ExtractSettings
 from tempsae.settings.recipe import RunSettings
+from tempsae.text.sources import is_local
 
 _SAVED = ("aggregate", "probe", "eval", "intervene")
 
@@ -68,8 +69,14 @@ def _extract(settings: ExtractSettings, out: Path, alone: bool, first_rank: bool
         return _step("extract", settings)
 
 
+def _settings_tell_all(settings: Any) -> bool:
+    """Whether a result saved with these settings must be the same, which it need not be if they name other files."""
+    local_text = any(map(is_local, getattr(settings, "data", ())))
+    return not (local_text or any(getattr(settings, name, None) for name in ("dense", "against", "store")))
+
+
 def _step(name: str, settings: Any) -> Any:
-    if name in _SAVED and not getattr(settings, "dense", False):  # the saved edges do not say if aggB is dense
+    if name in _SAVED and _settings_tell_all(settings):
         from tempsae.analysis.findings import saved
 
         if (result := saved(name, settings)) is not None:

@@ -19,6 +19,7 @@ from tempsae.pipeline.recipe import STEPS, Key, Recipe, settable
 from tempsae.settings.base import options
 from tempsae.settings.recipe import RunSettings
 from tempsae.text.paths import expand
+from tempsae.text.sources import is_local
 
 MAX_POINTS = 1_000
 
@@ -154,7 +155,7 @@ def _check_text(recipe: Recipe, jobs: list[Job]) -> None:
         for source in getattr(settings, "data", ())
     }
     for step, source in sorted(named):
-        if not (re.fullmatch(r"-|pile|hf:.*|.*://.*", source) or os.path.exists(source)):
+        if is_local(source) and not os.path.exists(source):
             try:
                 expand(source)
             except InputError as error:

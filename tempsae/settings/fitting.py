@@ -86,7 +86,9 @@ class TrainSettings(Settings):
     tau: Annotated[int, About("The longest lag, in tokens.", least=1)] = 20
     alpha: Annotated[float, About("Weight of the noise term. 0 trains a plain autoencoder.", least=0)] = 0.1
     beta: Annotated[float, About("Weight of the L1 term on B and M in stage 1.", least=0)] = 0.01
-    gamma: Annotated[float, About("Weight of the L1 term on the codes.", least=0)] = 0.0
+    gamma: Annotated[
+        float | None, About("Weight of the L1 term on the codes. By default 0, or 0.01 with --topk 0.", least=0)
+    ] = None
     lr: Annotated[float | None, About("Adam's peak learning rate. By default set by the width.", least=1e-12)] = None
     weight_decay: Annotated[float, About("Adam's decoupled weight decay.", least=0)] = 0.0
     tokens: Annotated[
@@ -131,6 +133,8 @@ class TrainSettings(Settings):
             self.refuse_changed((*TEXT_OPTIONS, "model"), "when training from a store")
         elif not (self.model or self.sae):
             raise InputError("Nothing to train on. Give a STORE from `tempsae extract`, or --model NAME.")
+        elif self.tau >= self.context:
+            raise InputError(f"--tau {self.tau} is not below --context {self.context}. Lower --tau.")
         if self.sae:
             self.refuse_changed((*_JOINT_OPTIONS, "latents", "solver", "refit", "seed"), "on a frozen SAE")
             if self.tokens and self.refit_tokens != self.tokens:

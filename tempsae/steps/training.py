@@ -16,7 +16,7 @@ from tempsae.artifacts import folders
 from tempsae.errors import InputError
 from tempsae.fit.journal import require_wandb
 from tempsae.fit.plan import FEATURES_PER_DIMENSION
-from tempsae.fit.solvers import Fitting
+from tempsae.fit.solvers import Fitting, check_shape
 from tempsae.model import pretrained
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.run import CHECKPOINT, Run
@@ -39,7 +39,9 @@ def train(settings: TrainSettings) -> TrainResult:
     if sae:
         sae.check(site, width, settings.trust_remote_code)
     frozen = pretrained.load(sae.name) if sae else None
-    latents = frozen.features if frozen else _latents(settings, width)
+    usual = width if settings.solver == "ica" else FEATURES_PER_DIMENSION * width
+    latents = frozen.features if frozen else settings.latents or usual
+    check_shape(settings, latents, width, device, ranks)
     identity = _identity(settings, source, latents, frozen)
     stem = f"{Path(site.model).name}-L{site.layer}" if site else "array"
     folder = Path(settings.out or folders.default_name("runs", f"{stem}-n{latents}-tau{settings.tau}", identity))
@@ -90,15 +92,6 @@ def _stream(
         sae.wanted(settings.model, settings.layer, None) if sae else sites.Wanted(str(settings.model), settings.layer)
     )
     return Extraction(open_model(request, settings, device), text, settings.text_field, limit, ids_only=True)
-
-
-def _latents(settings: TrainSettings, width: int) -> int:
-    if settings.solver == "ica":
-        return settings.latents or width
-    latents = settings.latents or FEATURES_PER_DIMENSION * width
-    if settings.topk > latents:
-        raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower --topk or raise --latents.")
-    return latents
 
 
 def _identity(

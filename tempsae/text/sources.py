@@ -1,6 +1,7 @@
 """The documents that `--data` names, checked before any long work and then read lazily."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,11 @@ class Text:
         """The documents that are not blank, always in the same order."""
         for source in self._sources:
             yield from (text for text in source.texts() if text and not text.isspace())
+
+
+def is_local(source: str) -> bool:
+    """Whether a --data source is a file, a folder or a glob."""
+    return not re.fullmatch(r"-|pile|hf:.*|.*://.*", source)
 
 
 def open_text(data: Sequence[str], text_field: str | None = None) -> Text:
