@@ -26,10 +26,10 @@ def measure(device: torch.device) -> Iterator[Row]:
         for lag in range(TAU + 1):
             theirs[lag] = (codes.earlier(lag).T @ z).toarray()
 
-    add_lag_sums(ours, codes, 0)
+    add_lag_sums(ours, z, codes)
     with_scipy()
     np.testing.assert_allclose(ours.cpu().transpose(0, 1), theirs, rtol=1e-3, atol=1e-4)
-    fast = rate(lambda: add_lag_sums(ours, codes, 0), TOKENS)
+    fast = rate(lambda: add_lag_sums(ours, z, codes), TOKENS)
     yield Row(
         "lag statistics",
         fast,

@@ -9,11 +9,12 @@ from scipy import optimize, sparse
 
 from tempsae.analysis.ranking import top_edges
 from tempsae.fit import gathering, lasso, moments
-from tempsae.fit.borders import Borders
 from tempsae.fit.lag_sums import add_lag_sums, add_lag_sums_plain
 from tempsae.fit.moments import Columns, Moments
 from tempsae.fit.refit import COINCIDENCES, refit
+from tempsae.fit.row_products import RowProducts
 from tempsae.model.codes import Codes
+from tempsae.model.relations import Edges
 from tempsae.settings.reading import AggregateSettings
 
 CPU = torch.device("cpu")
@@ -62,11 +63,13 @@ def some_columns(width=30):
     return Columns(*(torch.randint(top, (7, width), generator=generator) for top in (N, TAU + 1)))
 
 
-@pytest.fixture(params=["whole", "in blocks"])
+@pytest.fixture(params=["whole", "in blocks", "direct"])
 def sums(request, monkeypatch):
-    monkeypatch.setattr(moments, "BLOCK_BYTES", 7000)
-    monkeypatch.setattr(moments, "SLAB_BYTES", 6000)
-    if request.param == "in blocks":
+    monkeypatch.setattr(moments, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(moments, "SLAB_BYTES", 3500)
+    monkeypatch.setattr(moments, "GRAM_BYTES", 1)
+    monkeypatch.setattr(Moments, "prefers_direct", lambda *_: request.param == "direct")
+    if request.param != "whole":
         monkeypatch.setattr(moments, "TABLE_BYTES", 0)
     codes = short_sequences()
     return codes, Moments(list(codes.pieces(2000)), N, TAU, CPU)
@@ -77,6 +80,15 @@ def test_gram_matrices_are_those_of_the_masked_regression(sums):
     columns = some_columns()
     x = design(codes)[0][:, columns.lag, columns.source]
     np.testing.assert_allclose(next(found.grams([columns])), np.einsum("tpa,tpb->pab", x, x), atol=2e-3)
+
+
+def test_direct_gradients_are_those_of_the_masked_regression(sums):
+    codes, found = sums
+    x, columns = design(codes)[0], some_columns(width=4)
+    weight = np.random.default_rng(0).standard_normal((7, 4)).astype(np.float32)
+    residuals = Edges(columns.source.numpy().ravel(), np.arange(28) // 4, columns.lag.numpy().ravel(), weight.ravel())
+    expected = np.einsum("tpa,pa,tlj->plj", x[:, columns.lag, columns.source], weight, x, optimize=True)
+    np.testing.assert_allclose(torch.cat([pull for _, pull in found.pulls(residuals)]), expected, atol=5e-3)
 
 
 def test_refit_is_the_lasso_optimum_over_every_column(sums):
@@ -161,20 +173,20 @@ def test_restricted_refits_use_only_their_sources():
 def test_lag_sums_match_their_twin(direction):
     codes = short_sequences(count=60)
     fast, plain = torch.zeros(2, 7, TAU + 1, N)
-    add_lag_sums(fast, codes, 3, direction)
-    add_lag_sums_plain(plain, codes, 3, direction)
+    add_lag_sums(fast, codes.z[:, 3:10], codes, direction)
+    add_lag_sums_plain(plain, codes.z[:, 3:10], codes, direction)
     assert plain[:, TAU].any()
     torch.testing.assert_close(fast, plain)
 
 
 def test_gram_kernels_match_their_twins():
     torch.manual_seed(0)
-    columns, borders = some_columns(), Borders(short_sequences(count=60), TAU)
+    columns, borders = some_columns(), RowProducts(short_sequences(count=60), TAU, borders=True)
     table, rows = torch.rand(N, TAU + 1, N), torch.rand(TAU + 1, TAU + 1)
     means = (torch.rand(7, 30), torch.rand(7, 30, TAU + 1), rows + rows.T, columns.lag)
     for fast, plain, arguments in [
-        (borders.subtract, borders.subtract_plain, (columns.source, columns.lag)),
-        (gathering.gather, gathering.gather_plain, (table[5:16], 5, columns.source, columns.lag)),
+        (borders.add, borders.add_plain, (columns.source, columns.lag)),
+        (gathering.gather, gathering.gather_plain, (table, columns.source, columns.lag)),
         (gathering.centre, gathering.centre_plain, means),
     ]:
         one, other = torch.ones(2, 7, 30, 30)

@@ -35,32 +35,28 @@ def _slab(start: int, stop: int, ahead: np.ndarray, behind: np.ndarray, features
                     out[s, tau + delta, j] = ahead[j, delta, feature]
 
 
-def gather(gram: Tensor, sums: Tensor, first: int, source: Tensor, lag: Tensor) -> None:
-    """Add lag sums to the entries [a, b] whose column a has the longer lag and a source among the rows of `sums`."""
+def gather(gram: Tensor, sums: Tensor, source: Tensor, lag: Tensor) -> None:
+    """Add lag sums to the entries [a, b] whose column a has the longer lag."""
     if gram.is_cpu:
-        spread(_gather, len(gram), gram, sums, first, source, lag)
+        spread(_gather, len(gram), gram, sums, source, lag)
     else:
-        gather_plain(gram, sums, first, source, lag)
+        gather_plain(gram, sums, source, lag)
 
 
-def gather_plain(gram: Tensor, sums: Tensor, first: int, source: Tensor, lag: Tensor) -> None:
-    target, a = ((source >= first) & (source < first + len(sums))).nonzero(as_tuple=True)
-    delta = lag[target, a, None] - lag[target]
-    gram[target, a] += sums[source[target, a, None] - first, delta.clamp(min=0), source[target]] * (delta >= 0)
+def gather_plain(gram: Tensor, sums: Tensor, source: Tensor, lag: Tensor) -> None:
+    delta = lag[:, :, None] - lag[:, None, :]
+    gram += sums[source[:, :, None], delta.clamp(min=0), source[:, None, :]] * (delta >= 0)
 
 
 @kernel
-def _gather(
-    start: int, stop: int, gram: np.ndarray, sums: np.ndarray, first: int, source: np.ndarray, lag: np.ndarray
-) -> None:
+def _gather(start: int, stop: int, gram: np.ndarray, sums: np.ndarray, source: np.ndarray, lag: np.ndarray) -> None:
     for target in range(start, stop):
         sources, lags = source[target], lag[target]
         for a in range(len(sources)):
-            if first <= sources[a] < first + len(sums):
-                own, row = sums[sources[a] - first], gram[target, a]
-                for b in range(len(sources)):
-                    if lags[a] >= lags[b]:
-                        row[b] += own[np.uint64(lags[a] - lags[b]), np.uint64(sources[b])]
+            own, row = sums[sources[a]], gram[target, a]
+            for b in range(len(sources)):
+                if lags[a] >= lags[b]:
+                    row[b] += own[np.uint64(lags[a] - lags[b]), np.uint64(sources[b])]
 
 
 def centre(gram: Tensor, mean: Tensor, sums: Tensor, rows: Tensor, lag: Tensor) -> None:

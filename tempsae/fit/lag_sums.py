@@ -3,33 +3,34 @@
 Sparse codes cost k^2 (tau + 1) operations a token. With `direction` -1, the partner is delta tokens earlier.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from tempsae.model.codes import Codes
 from tempsae.model.threads import kernel, spread
 
 
-def add_lag_sums(sums: Tensor, codes: Codes, first: int, direction: int = 1) -> None:
-    """Add these codes' share to `sums`, whose rows are the features from `first` on."""
+def add_lag_sums(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: int = 1) -> None:
+    """Add these codes' share to `sums`, whose rows are the columns of `own`: some of z's, or any other series."""
     if not sums.is_cpu or codes.crowded:
-        add_lag_sums_plain(sums, codes, first, direction)
+        add_lag_sums_plain(sums, own, codes, direction)
         return
-    z = codes.z
-    own = z[:, first : first + len(sums)].tocsc()
+    z, columns = codes.z, own.tocsc()
     reach = codes.remaining if direction > 0 else codes.position
-    by_source = (own.indptr, own.indices, own.data)
+    by_source = (columns.indptr.astype(z.indptr.dtype), columns.indices.astype(z.indices.dtype), columns.data)
     spread(_add, len(sums), *by_source, z.indptr, z.indices, z.data, reach, direction, sums, pieces=16)
 
 
-def add_lag_sums_plain(sums: Tensor, codes: Codes, first: int, direction: int = 1) -> None:
-    for piece in codes.pieces(4096):
-        z = dense(piece, sums.device)
+def add_lag_sums_plain(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: int = 1) -> None:
+    for piece, own_piece in zip(codes.pieces(4096), replace(codes, z=own).pieces(4096), strict=True):
+        z, series = dense(piece, sums.device), dense(own_piece, sums.device)
         reach = torch.from_numpy(piece.remaining if direction > 0 else piece.position).to(sums.device)
         for delta in range(sums.shape[1]):
-            own = z[:, first : first + len(sums)] * (reach >= delta)[:, None]
-            sums[:, delta] += own.T @ z.roll(-direction * delta, 0)
+            sums[:, delta] += (series * (reach >= delta)[:, None]).T @ z.roll(-direction * delta, 0)
 
 
 def dense(codes: Codes, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ same sequence, and zero elsewhere. Target i is the column (i, 0).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from tempsae import devices, progress
 from tempsae.activations.sequences import groups as runs_of
 from tempsae.artifacts import room
 from tempsae.fit import gathering
-from tempsae.fit.borders import Borders
 from tempsae.fit.lag_sums import add_lag_sums
+from tempsae.fit.row_products import RowProducts
 from tempsae.model.codes import Codes
-from tempsae.model.relations import Usage
+from tempsae.model.relations import Edges, Usage
 from tempsae.ranks import ALONE, Ranks
 
 TABLE_BYTES = 4 << 30  # larger lag sums are not kept, but computed again from the codes, a block at a time
+DIRECT_WORK = 1e8  # operations
 GRAM_BYTES = 2 << 30
 BLOCK_BYTES = 1 << 29
 SLAB_BYTES = 24 << 20  # small enough to stay in the cache
@@ -69,7 +70,7 @@ class Moments:
         sums = torch.zeros(min(count, self.n - first), self.tau + 1, self.n, device=self.device)
         done = 0
         for codes in self._chunks:
-            add_lag_sums(sums, codes, first, direction)
+            add_lag_sums(sums, codes.z[:, first : first + count], codes, direction)
             if count == self.n:
                 done += int(codes.mask.sum()) * self._ranks.size
                 progress.step("Lag statistics", min(done, self.usage.tokens), self.usage.tokens)
@@ -80,7 +81,7 @@ class Moments:
         early, late = self.lag_means, self._later_means * self.pairs[:, None]
         of_features = torch.cat([early[1:].flip(0), late])[:, features].T[:, :, None]
         of_sources = torch.cat([late[1:].flip(0), early])
-        step = max(1, SLAB_BYTES // (4 * (2 * self.tau + 1) * self.n))
+        step = max(1, SLAB_BYTES // (4 * (2 * self.tau + 1) * min(self.n, 3072)))  # narrower ones would not vectorise
         for first in range(0, self.n, self._block):
             if self._table is None:
                 ahead = self._lag_sums(first, self._block, 1)
@@ -93,6 +94,45 @@ class Moments:
                 block = slice(first + start, first + start + slab.shape[2])
                 yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
 
+    def prefers_direct(self, residuals: Edges) -> bool:
+        """Whether `pulls` takes no time, or less than `slabs` would take to compute sums that are not kept."""
+        entries = np.minimum(np.bincount(residuals.target, self.usage.count[residuals.source]), self.usage.tokens)
+        firings = self.usage.count.sum()
+        work = (self.tau + 1) * (entries.sum() * firings / max(self.usage.tokens, 1) + 10 * firings + 10 * self.n**2)
+        return work < DIRECT_WORK or (self._table is None and entries.sum() < 4 * firings)
+
+    def pulls(self, residuals: Edges) -> Iterator[tuple[slice, Tensor]]:
+        """For each block of residuals, their exact products [residual, lag, source] with every column.
+
+        Residual r, counted from 0, is the sum of weight x column (source, lag) over the edges with target r.
+        """
+        count, means = residuals.target.max() + 1, self.lag_means.cpu().numpy()
+        for first in range(0, count, self._block):
+            block = slice(first, min(first + self._block, count))
+            source, target, lag, weight = residuals.take((residuals.target >= first) & (residuals.target < block.stop))
+            size, target = block.stop - first, target - first
+            pull = torch.zeros(size, self.tau + 1, self.n, device=self.device)
+            totals, offsets = np.zeros((2, size, self.tau + 1), np.float32)
+            np.add.at(offsets, (target, lag), weight * means[lag, source])
+            for codes in self._chunks:
+                series = sparse.csr_array((len(codes), size), dtype=np.float32)  # the residuals, before centring
+                for at in np.unique(lag):
+                    matrix = sparse.csr_array(
+                        (weight[lag == at], (source[lag == at], target[lag == at])), (self.n, size)
+                    )
+                    series += replace(codes, z=codes.z @ matrix).earlier(at)
+                series = sparse.diags_array(codes.mask.astype(np.float32), format="csr") @ series
+                add_lag_sums(pull, series, codes, -1)
+                totals += series.T @ np.stack([codes.used_at(-at) for at in range(self.tau + 1)], 1, dtype=np.float32)
+            total, offset = (torch.from_numpy(part).to(self.device) for part in (totals, offsets))
+            self._ranks.sum(pull).addcmul_(
+                (self._ranks.sum(total) - offset @ self.rows)[:, :, None], self.lag_means, value=-1
+            )
+            for at in range(self.tau + 1):
+                pull[:, at] -= offset @ self._sums[:, at].T
+            progress.step("Refit: checking a block at a time", block.stop, count)
+            yield block, pull
+
     def grams(self, groups: Sequence[Columns]) -> Iterator[Tensor]:
         """The exact [targets, W, W] Gram matrices of each group's columns, from as few passes as memory allows."""
         for some in runs_of(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
@@ -100,18 +140,15 @@ class Moments:
 
     def _grams(self, groups: Sequence[Columns]) -> list[Tensor]:
         grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
+        # With the lag sums at hand, take the border rows from them. Without, add up the regression's own rows.
         for codes in self._chunks:
-            borders = Borders(codes, self.tau)
+            products = RowProducts(codes, self.tau, borders=self._table is not None)
             for group, gram in zip(groups, grams, strict=True):
-                borders.subtract(gram, group.source, group.lag)
-        for gram in grams:
+                products.add(gram, group.source, group.lag)
+        for group, gram in zip(groups, grams, strict=True):
             self._ranks.sum(gram)
-        for first in range(0, self.n, self._block):
-            sums = self._lag_sums(first, self._block, 1) if self._table is None else self._table
-            for group, gram in zip(groups, grams, strict=True):
-                gathering.gather(gram, sums, first, group.source, group.lag)
-            if self._table is None:
-                progress.step("Refit: gathering a block at a time", first + len(sums), self.n)
+            if self._table is not None:
+                gathering.gather(gram.neg_(), self._table, group.source, group.lag)
         for group, gram in zip(groups, grams, strict=True):
             mean, sums = self.lag_means[group.lag, group.source], self._sums[group.source, group.lag]
             gathering.centre(gram, mean, sums, self.rows, group.lag)

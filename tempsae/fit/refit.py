@@ -9,6 +9,7 @@ making an edge. Each round checks the optimality condition of every column, lets
 to breaking it into the target's working set, and solves that set exactly.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,7 +81,7 @@ class _Problem:
         self.sd = torch.from_numpy(np.where(varies, usage.sd, np.inf)).float().to(device)
         self.rarity = torch.from_numpy(np.maximum(usage.effective_count, 1) ** -0.5).float().to(device)
         self.by_lag = penalty * (moments.pairs / max(usage.tokens, 1)).sqrt()
-        # Outside the working sets, the gradient comes from lag sums that are scaled for their borders and not
+        # On much data, the gradient outside the working sets comes from lag sums scaled for their borders and not
         # corrected. So the check leaves a margin below the penalty, which is wider where borders are common.
         self.settled = min(0.95, (1 + float(moments.pairs[-1] / moments.pairs[0])) / 2)
         self.lags = torch.arange(moments.tau + 1, device=device)
@@ -123,38 +124,47 @@ class _Problem:
 
     def screen(self, sets: _Sets, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For each target, the columns outside its set with the largest |gradient| / penalty, largest first."""
-        n, tau, rows = self.n, self.moments.tau, self.moments.rows
+        n, device = self.n, targets.device
         sets = sets.take(torch.isin(sets.target, targets))
-        residual = _Sets.joined(
-            _Sets(targets, targets, -torch.ones_like(self.sd[targets])), sets.take(sets.weight != 0)
-        )
-        features, feature = (residual.column % n).unique(return_inverse=True)
-        lag, their_lag = self.lags, residual.column // n
-        starts = torch.searchsorted(residual.target, targets)
-        scale = rows / self.moments.pairs[(lag[:, None] - lag).abs()]
-        member_row = torch.searchsorted(targets, sets.target)
-        best = torch.zeros(len(targets), NEW_COLUMNS, device=targets.device)
+        member, member_lag, member_source = torch.searchsorted(targets, sets.target), sets.column // n, sets.column % n
+        best = torch.zeros(len(targets), NEW_COLUMNS, device=device)
         best_column = torch.zeros_like(best, dtype=torch.int64)
-        for block, slab in self.moments.slabs(features):
-            source = torch.arange(block.start, block.stop, device=targets.device)
-            score = slab.new_zeros(len(targets), tau + 1, len(source))
-            for at in range(0 if self.sources == "all" else 1, tau + 1):
-                index, weights = (
-                    feature * (2 * tau + 1) + tau + at - their_lag,
-                    residual.weight * scale[at, their_lag],
-                )
-                pull = embedding_bag(index, slab.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
-                torch.div(pull.abs_(), self.penalty(targets[:, None], source, lag[at]), out=score[:, at])
-            score[:, 0] *= self.order[source] < self.order[targets, None]
-            inside = (sets.column % n >= block.start) & (sets.column % n < block.stop)
-            score[member_row[inside], sets.column[inside] // n, sets.column[inside] % n - block.start] = 0
+        for rows, block, score in self._gradients(sets, targets):
+            target, source = targets[rows, None], torch.arange(block.start, block.stop, device=device)
+            for at in self.lags:
+                score[:, at].abs_().div_(self.penalty(target, source, at))
+            score[:, 0] *= (self.order[source] < self.order[target]) & (self.sources == "all")
+            inside = (
+                (member >= rows.start)
+                & (member < rows.stop)
+                & (member_source >= block.start)
+                & (member_source < block.stop)
+            )
+            score[member[inside] - rows.start, member_lag[inside], member_source[inside] - block.start] = 0
             score = score.flatten(1)
             where = top_indices(score, min(NEW_COLUMNS, score.shape[1]))
-            found = score.gather(1, where)
             column = where // len(source) * n + source[where % len(source)]
-            best, where = torch.cat([best, found], 1).topk(NEW_COLUMNS)
-            best_column = torch.cat([best_column, column], 1).gather(1, where)
+            best[rows], chosen = torch.cat([best[rows], score.gather(1, where)], 1).topk(NEW_COLUMNS)
+            best_column[rows] = torch.cat([best_column[rows], column], 1).gather(1, chosen)
         return best, best_column
+
+    def _gradients(self, sets: _Sets, targets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Every column's product with every target's residual, in tiles [targets, lag, sources]."""
+        moments, tau = self.moments, self.moments.tau
+        terms = _Sets.joined(_Sets(targets, targets, -torch.ones_like(self.sd[targets])), sets.take(sets.weight != 0))
+        source, row, lag = terms.column % self.n, torch.searchsorted(targets, terms.target), terms.column // self.n
+        residuals = Edges(*(part.cpu().numpy() for part in (source, row, lag, terms.weight)))
+        if moments.prefers_direct(residuals):
+            yield from ((rows, slice(0, self.n), pull) for rows, pull in moments.pulls(residuals))
+            return
+        features, feature = source.unique(return_inverse=True)
+        starts = torch.searchsorted(terms.target, targets)
+        scale = moments.rows / moments.pairs[(self.lags[:, None] - self.lags).abs()]
+        by_lag = [(feature * (2 * tau + 1) + tau + at - lag, terms.weight * scale[at, lag]) for at in range(tau + 1)]
+        for block, slab in moments.slabs(features):
+            table = slab.flatten(0, 1)
+            pulls = [embedding_bag(index, table, starts, mode="sum", per_sample_weights=w) for index, w in by_lag]
+            yield slice(0, len(targets)), block, torch.stack(pulls, 1)
 
     def solve(self, sets: _Sets, targets: Tensor) -> tuple[_Sets, Tensor]:
         """The sets with their best weights, and each column's |gradient| / penalty there."""

@@ -43,7 +43,7 @@ def choose_active_set(model: Objective, codes: Codes) -> tuple[Tensor, Tensor]:
         step = max(1, _COUNT_BYTES // (4 * lags * n))
         for first in range(0, n, step):
             counts = torch.zeros(min(step, n - first), lags, n, device=device)
-            add_lag_sums(counts, fired, first)
+            add_lag_sums(counts, fired.z[:, first : first + step], fired)
             counts[:, 0].masked_fill_(order <= order[first : first + step, None], -1)
             best = rows.top_indices(counts.flatten(0, 1), slots)
             targets[:, first : first + step] = best.view(-1, lags, slots).transpose(0, 1)

@@ -1,8 +1,8 @@
-"""The part of the lag sums that belongs to no row of the regression.
+"""Gram matrices of chosen columns, added up row by row: over the regression's rows, or over its border rows.
 
 The product z_{t-l}[j] z_{t-l'}[j'] is in the lag sums for every t that follows both, but the regression has a
 row t only where that token exists and is used. The others are border rows: masked tokens, and the tau
-positions after each sequence's end. Subtracting their Gram matrix makes the gathered one exact.
+positions after each sequence's end. They are few, and adding them makes a gathered Gram matrix exact.
 """
 
 from functools import cached_property
@@ -16,15 +16,14 @@ from tempsae.model.codes import Codes
 from tempsae.model.threads import kernel, spread
 
 
-class Borders:
-    def __init__(self, codes: Codes, tau: int) -> None:
-        self._codes = codes
-        self._tau = tau
+class RowProducts:
+    def __init__(self, codes: Codes, tau: int, borders: bool) -> None:
+        self._codes, self._tau, self._borders = codes, tau, borders
 
     @cached_property
     def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        """The border rows' matrix by column, as starts [lag, feature], rows and values, and its height."""
-        z, rows = self._codes.z, _border_rows(self._codes, self._tau)
+        """These rows' matrix by column, as starts [lag, feature], rows and values, and its height."""
+        z, rows = self._codes.z, _rows(self._codes, self._tau, self._borders)
         ends = np.cumsum((rows >= 0) @ np.diff(z.indptr).astype(np.int64))
         starts = np.zeros((len(rows), z.shape[1] + 1), np.int64)
         starts[1:, 0] = ends[:-1]
@@ -32,16 +31,16 @@ class Borders:
         spread(_sort, len(rows), z.indptr, z.indices, z.data, rows, starts, found, values)
         return starts, found, values, int(rows.max()) + 1
 
-    def subtract(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
-        """Correct [targets, W, W] Gram matrices of the columns (source, lag), where both are [targets, W]."""
+    def add(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
+        """Add to [targets, W, W] Gram matrices of the columns (source, lag), where both are [targets, W]."""
         if not gram.is_cpu or self._codes.crowded:
-            self.subtract_plain(gram, source, lag)
+            self.add_plain(gram, source, lag)
             return
-        spread(_subtract, len(gram), *self._columns, source, lag, gram, pieces=8)
+        spread(_add, len(gram), *self._columns, source, lag, gram, pieces=8)
 
-    def subtract_plain(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
+    def add_plain(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
         for piece in self._codes.pieces(8192):
-            rows = _border_rows(piece, self._tau)
+            rows = _rows(piece, self._tau, self._borders)
             lags, tokens = np.nonzero(rows >= 0)
             before = np.full((self._tau + 1, rows.max(initial=-1) + 1), len(piece))  # a last row of zeros
             before[lags, rows[lags, tokens]] = tokens
@@ -51,15 +50,15 @@ class Borders:
             for first in range(0, len(gram), step):
                 part = slice(first, first + step)
                 columns = z[source[part, :, None], token[lag[part]]]
-                gram[part] -= columns @ columns.mT
+                gram[part] += columns @ columns.mT
 
 
-def _border_rows(codes: Codes, tau: int) -> np.ndarray:
-    """[tau + 1, N]: the number of the border row that lies l after each used token, or -1."""
+def _rows(codes: Codes, tau: int, borders: bool) -> np.ndarray:
+    """[tau + 1, N]: the number of the row that lies l after each used token, or -1 if it is of the other kind."""
     place = np.arange(len(codes)) + tau * (np.cumsum(codes.position == 0) - 1)  # with tau blanks after each sequence
-    border = np.ones(place[-1] + tau + 1, bool)
-    border[place[codes.mask]] = False
-    number = np.where(border, np.cumsum(border) - 1, -1).astype(np.int32)
+    wanted = np.full(place[-1] + tau + 1, borders)
+    wanted[place[codes.mask]] = not borders
+    number = np.where(wanted, np.cumsum(wanted) - 1, -1).astype(np.int32)
     return np.where(codes.mask, number[place + np.arange(tau + 1)[:, None]], np.int32(-1))
 
 
@@ -92,7 +91,7 @@ def _sort(
 
 
 @kernel
-def _subtract(
+def _add(
     start: int,
     stop: int,
     starts: np.ndarray,
@@ -103,7 +102,7 @@ def _subtract(
     lag: np.ndarray,
     gram: np.ndarray,
 ) -> None:
-    # Each border row keeps a list of the columns seen so far that are non-zero in it.
+    # Each row keeps a list of the columns seen so far that are non-zero in it.
     width = source.shape[1]
     filled = np.empty(height, np.uint16)
     slots, seen = np.empty((width, height), np.uint16), np.empty((width, height), np.float32)
@@ -122,7 +121,7 @@ def _subtract(
                 slots[size, row], seen[size, row] = a, value
                 filled[row] = size + 1
                 square += value * value
-            gram[target, a, a] -= square
+            gram[target, a, a] += square
             for b in range(a):
-                gram[target, a, b] -= share[b]
-                gram[target, b, a] -= share[b]
+                gram[target, a, b] += share[b]
+                gram[target, b, a] += share[b]
