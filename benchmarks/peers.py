@@ -42,8 +42,8 @@ def saelens(batches: Iterator[Tensor], plan: Plan, width: int, device: torch.dev
     schedule = SAETrainerConfig(
         total_training_samples=plan.tokens,
         train_batch_size_samples=plan.batch_size,
-        lr=plan.lr,  # its default of 3e-4 is for runs a thousand times longer
-        lr_end=plan.lr / 10,
+        lr=0.1 / width**0.5,  # its default of 3e-4 is for runs a thousand times longer
+        lr_end=0.01 / width**0.5,
         lr_decay_steps=plan.steps // 5,
         device=str(device),
         autocast=device.type == "cuda",

@@ -106,7 +106,7 @@ class Store:
         """The sequences `ids`, in that order."""
         columns, position, document = self._columns(ids)
         activations = columns["activations"].float()
-        if "scale" in columns:
+        if "scale" in columns and (columns["scale"] != 1).any():
             activations *= columns["scale"][:, None]
         return Batch(activations, columns["mask"], position, columns["tokens"].long(), document)
 
@@ -124,10 +124,10 @@ class Store:
                 raise TempsaeError(f"{path} changed while it was being read. Wait for its writer, and start again.")
             with safe_open(path, "pt") as shard:  # maps the file, and copies only these rows
                 for name in set(shard.keys()) - {"offsets", "documents"}:
-                    found = shard.get_tensor(name).index_select(0, torch.from_numpy(row[here]))
+                    stored = shard.get_tensor(name)
                     if name not in columns:
-                        columns[name] = found.new_empty((len(row), *found.shape[1:]))
-                    columns[name].numpy()[here] = found.numpy()
+                        columns[name] = stored.new_empty((len(row), *stored.shape[1:]))
+                    columns[name].numpy()[here] = stored.numpy()[row[here]]
         return columns, torch.from_numpy(position), torch.from_numpy(self.index.document[sequence])
 
 

@@ -48,19 +48,23 @@ class Feed:
         return replace(idle, mask=torch.zeros_like(idle.mask))
 
     def batches(self, first_step: int) -> Iterator[Batch]:
-        """This rank's share of each step. For a GPU, the next is read and pinned while it works."""
-        steps = range(first_step, self._plan.steps)
-        if self._device.type == "cpu" or isinstance(self._store, LiveStore):
+        """This rank's share of each step. The next is read, and pinned for a GPU, during the current one."""
+        steps, device = range(first_step, self._plan.steps), self._device
+        if isinstance(self._store, LiveStore):  # reading is itself work for the device
             yield from map(self._read, steps)
             return
-        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self._device,)) as reader:
-            ahead = reader.submit(lambda: self._read(first_step).pinned())
+
+        def prepare(step: int) -> Batch:
+            if device.type == "cpu":
+                return self._read(step)
+            with torch.cuda.device(device):
+                return self._read(step).pinned()
+
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(prepare, first_step)
             for step in steps:
-                batch, ahead = (
-                    ahead.result(),
-                    reader.submit(lambda later: self._read(later).pinned(), step + 1),
-                )
-                yield batch.to(self._device)
+                batch, ahead = ahead.result(), reader.submit(prepare, step + 1)
+                yield batch.to(device)
 
     def sample(self, step: int, tokens: int) -> Iterator[Batch]:
         """Random training sequences, the same on every rank."""

@@ -18,6 +18,8 @@ from tempsae.ranks import Ranks
 _SAMPLE_TOKENS = 16_384
 _UPKEEP_TOKENS = 262_144  # between refreshes of the active set, or 64 steps if that is longer
 _UPKEEP_SHARE = 0.8  # of the steps; a later change would have no time to settle
+_SETTLING_STEPS = 120  # before which every feature looks merged, and recycling only undoes progress
+_SHORT_RUN_STEPS = 800
 _DEAD_AFTER = 500  # times the average feature's wait between firings
 _RELATIONS_LR = 0.02  # a weight of B or M is near 1 at any width
 
@@ -87,18 +89,19 @@ class Trainer:
     def _upkeep(self) -> None:
         """Each rank does the same work on the same sample, and then all take the leader's result."""
         plan, model, step = self.plan, self.model, self.step
-        interval = min(max(64, _UPKEEP_TOKENS // plan.batch_size), max(8, plan.steps // 12))
+        interval = min(max(64, _UPKEEP_TOKENS // plan.batch_size), max(32, plan.steps // 12))
         if step % interval:
             return
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0]))
         sample_tokens = min(_SAMPLE_TOKENS, max(2048, interval * plan.batch_size // 12))
+        recycles = plan.topk and step >= _SETTLING_STEPS
         if step == 0:
-            upkeep.initialise(model, self._feed.sample(step, _SAMPLE_TOKENS), generator)
-        elif step < _UPKEEP_SHARE * plan.steps:
+            upkeep.initialise(model, self._feed.sample(step, _SAMPLE_TOKENS), generator, plan.steps < _SHORT_RUN_STEPS)
+        elif step < _UPKEEP_SHARE * plan.steps and (model.relates or recycles):
             sample = Sample.of(model, self._feed.sample(step, sample_tokens))
             if model.relates:
                 self._refresh(sample.codes)
-            if plan.topk:
+            if recycles:
                 last = step + interval >= _UPKEEP_SHARE * plan.steps
                 self._forget(retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator))
         model.constrain()

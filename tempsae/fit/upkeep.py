@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from tempsae.activations.batch import Batch
 from tempsae.errors import InputError
@@ -18,8 +19,11 @@ _COUNT_BYTES = 24 << 20
 
 
 @torch.no_grad()
-def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Generator) -> None:
-    """Set the normalisation, and point each feature somewhere, with its encoder row tied to its decoder row."""
+def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Generator, hurried: bool) -> None:
+    """Set the normalisation, and point each feature somewhere, with its encoder row tied to its decoder row.
+
+    Rows start at random. A `hurried` run has no time to turn them far, so its rows lean towards sampled tokens.
+    """
     x = torch.cat([batch.activations[batch.mask] for batch in sample])
     if len(x) < 2 or not (x != x[0]).any():
         raise InputError("The training documents have no used tokens that differ. Extract more, or longer, text.")
@@ -29,6 +33,14 @@ def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Gener
     model.W_dec.copy_(torch.randn(n, width, generator=generator))
     model.constrain()
     model.W_enc.copy_(model.W_dec * (0.5 if model.k else min(1.0, width / n)))
+    if hurried and model.k:
+        u = (x[torch.randperm(len(x), generator=generator)[: n + 1024].to(x.device)] - model.mean) / model.scale
+        model.W_dec[: len(u)] += normalize(u[:n], dim=1)
+        model.constrain()
+        model.W_enc.copy_(model.W_dec)
+        u = u[-1024:]
+        decoded = model.autoencode(u, torch.ones_like(u[:, 0]))[2]
+        model.W_enc.mul_((decoded * u).sum() / decoded.square().sum().clamp(min=1e-30))
 
 
 @torch.no_grad()

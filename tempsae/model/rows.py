@@ -14,6 +14,7 @@ from tempsae import devices
 from tempsae.model.threads import kernel, spread
 
 _LANES = 128
+_CACHED_CELLS = 5 << 20  # of pre-activations at a time on a CPU, so that they are still in the cache when ranked
 
 
 def top_indices(pre: Tensor, k: int) -> Tensor:
@@ -119,13 +120,17 @@ class TopK(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        with _autocast(x):
-            pre = devices.linear(x, weight, bias)
-        indices = top_indices(pre, k)
+        found = []
+        for piece in x.chunk(1 + len(x) * len(weight) // _CACHED_CELLS if x.is_cpu else 1):
+            with _autocast(x):
+                pre = devices.linear(piece, weight, bias)
+            indices = top_indices(pre, k)
+            found.append((pre.gather(1, indices).float(), indices))
+        values, indices = map(torch.cat, zip(*found, strict=True))
         ctx.save_for_backward(x, indices)
         ctx.n = len(weight)
         ctx.mark_non_differentiable(indices)
-        return pre.gather(1, indices).float(), indices
+        return values, indices
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, Tensor, Tensor, None]:
