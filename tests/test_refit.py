@@ -179,6 +179,15 @@ def test_lag_sums_match_their_twin(direction):
     torch.testing.assert_close(fast, plain)
 
 
+def test_lag_sums_of_wide_codes_take_a_few_lags_at_a_time():
+    z = sparse.random_array((50, 20_000), density=0.01, rng=0).toarray()
+    codes, (fast, plain) = codes_of(z, [20, 30]), torch.zeros(2, 40, TAU + 2, 20_000)
+    add_lag_sums(fast, codes.z[:, :40], codes)
+    add_lag_sums_plain(plain, codes.z[:, :40], codes)
+    assert plain[:, -1].any()
+    torch.testing.assert_close(fast, plain)
+
+
 def test_gram_kernels_match_their_twins():
     torch.manual_seed(0)
     columns, borders = some_columns(), RowProducts(short_sequences(count=60), TAU, borders=True)

@@ -13,6 +13,8 @@ from torch import Tensor
 from tempsae.model.codes import Codes
 from tempsae.model.threads import kernel, spread
 
+_CACHED_CELLS = 1 << 16
+
 
 def add_lag_sums(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: int = 1) -> None:
     """Add these codes' share to `sums`, whose rows are the columns of `own`: some of z's, or any other series."""
@@ -56,18 +58,19 @@ def _add(
 ) -> None:
     # One source at a time, so that the scattered additions stay in the cache. Each chunk's share is summed
     # from zero, which keeps float32's rounding small however many tokens have gone before.
-    share = np.zeros(sums.shape[1:], np.float32)
+    lags, n = sums.shape[1:]
+    share = np.zeros((max(1, min(lags, _CACHED_CELLS // n)), n), np.float32)
     for j in range(start, stop):
-        if own_starts[j] == own_starts[j + 1]:
-            continue
-        for entry in range(own_starts[j], own_starts[j + 1]):
-            t, value = own_rows[entry], own_values[entry]
-            for delta in range(min(len(share), reach[t] + 1)):
-                row, other = share[delta], t + direction * delta
-                for at in range(np.uint64(starts[other]), np.uint64(starts[other + 1])):
-                    row[np.uint32(features[at])] += value * values[at]
-        for delta in range(len(share)):
-            total, row = sums[j, delta], share[delta]
-            for i in range(len(row)):
-                total[i] += row[i]
-                row[i] = 0
+        for least in range(0, lags if own_starts[j] < own_starts[j + 1] else 0, len(share)):
+            beyond = min(least + len(share), lags)
+            for entry in range(own_starts[j], own_starts[j + 1]):
+                t, value = own_rows[entry], own_values[entry]
+                for delta in range(least, min(beyond, reach[t] + 1)):
+                    row, other = share[delta - least], t + direction * delta
+                    for at in range(np.uint64(starts[other]), np.uint64(starts[other + 1])):
+                        row[np.uint32(features[at])] += value * values[at]
+            for delta in range(least, beyond):
+                total, row = sums[j, delta], share[delta - least]
+                for i in range(n):
+                    total[i] += row[i]
+                    row[i] = 0
