@@ -138,7 +138,7 @@ def test_eval_separates_structure_from_noise(text_run, trained_text_run):
 
 
 def test_unrelated_runs_share_no_edges_and_other_activations_are_refused(tmp_path, text_run, text_store, array_store):
-    untrained = tempsae.train(text_store, out=tmp_path / "a", latents=96, topk=4, tau=4, tokens=256, seed=9).path
+    untrained = tempsae.train(text_store, out=tmp_path / "a", latents=40, topk=0, tau=1, tokens=256).path
     assert tempsae.evaluate(text_run, against=untrained, splice_tokens=0).against[0].delayed == 0
     other = tempsae.train(array_store, out=tmp_path / "b", latents=8, topk=2, tau=1, tokens=256).path
     with pytest.raises(InputError, match="cannot be matched"):

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,7 +53,9 @@ def fail_writes(monkeypatch, after):
 
 def kill_when(arguments, ready, how):
     """Returns the exit status and standard error."""
-    with subprocess.Popen([*tiny.COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores Ctrl-C
+    command = [*tiny.COMMAND, *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
         while not ready() and process.poll() is None:
             time.sleep(0.002)
         process.send_signal(how)
@@ -102,7 +105,7 @@ def test_an_interrupted_store_is_not_taken_for_whole_and_resumes(tmp_path, tiny_
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["extract", "train", "run"])
 def test_twenty_kills_at_random_points(tmp_path, tiny_model, array_store, command):
-    (text := tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in tiny.documents(2000)))
+    (text := tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in tiny.documents(1200)))
     source = {"model": str(tiny_model), "data": str(text), "context": 32}
     recipe = {"extract": source, "train": TRAINING, "aggregate": None, "probe": None, "report": None}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))

@@ -21,7 +21,7 @@ from tempsae.fit.joint import Trainer
 from tempsae.fit.journal import Stage1, run_stage1
 from tempsae.fit.plan import Plan
 from tempsae.fit.refit import default_penalty, refit
-from tempsae.model.codes import CodeFiles
+from tempsae.model.codes import CodeFiles, Codes
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.relations import Relations, Usage
 from tempsae.model.run import CHECKPOINT, Model, finish_run
@@ -172,7 +172,7 @@ class Fitting:
         l0: float = dictionary.features if dictionary.dense else dictionary.k
         if not l0:
             sample = self.store.read(first_tokens(self.store, self._split.held_out, 1024))
-            l0 = 2 ** np.ceil(np.log2(1 + len(dictionary.active(sample.activations)[0]) / len(sample)))
+            l0 = 2 ** np.ceil(np.log2(1 + Codes.of(sample.to(dictionary.device), dictionary).z.nnz / len(sample)))
             l0 = min(l0, dictionary.features - 1)
         self._need_disk(l0, 8 * dictionary.features * dictionary.width)
         training, held_out = (
