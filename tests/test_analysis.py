@@ -11,7 +11,7 @@ from tempsae.activations.split import split
 from tempsae.activations.vocabulary import Vocabulary
 from tempsae.analysis import evidence, findings, prediction
 from tempsae.analysis.examples import PASSAGES
-from tempsae.analysis.meetings import tally
+from tempsae.analysis.meetings import Tallies, tally
 from tempsae.fit.moments import Moments
 from tempsae.fit.refit import refit
 from tempsae.model.codes import CodeFiles, Codes
@@ -165,11 +165,22 @@ def test_an_edge_that_a_bigram_table_knows_is_not_marked(tmp_path):
     assert [edge.beyond_token for edge in edges] == [False, True]
 
 
-def test_an_edge_never_seen_has_an_upper_bound_above_zero():
+@pytest.mark.parametrize(("lag", "rates"), [(1, (0, 1 - 0.025**0.5)), (40, (0.025**0.5, 1))])
+def test_an_edge_in_two_documents_gets_the_interval_of_two_trials(lag, rates):
     z = np.zeros((1000, 2))
-    z[[10, 110, 210], 0], z[50::100, 1] = 1, 1
-    counts = tally([codes_of(z, [100] * 10)], [Edge("delayed", 0, 1, 1, -1.0, -1.0)], np.arange(10))
-    assert counts.interval(0)[:, 0] == pytest.approx([0, 3.69 / (3 * 0.01)])
+    z[[10, 110], 0], z[50::100, 1] = 1, 1
+    counts = tally([codes_of(z, [100] * 10)], [Edge("delayed", 0, 1, lag, 1.0, 1.0)], np.arange(10))
+    assert counts.interval(0)[:, 0] == pytest.approx(np.array(rates) / 0.01)
+
+
+@pytest.mark.parametrize("documents", [1, 2, 3, 30])
+def test_lift_intervals_cover_the_truth_when_documents_differ(documents):
+    generator = np.random.default_rng(documents)
+    chances = np.zeros((100, 300))
+    chances[:documents] = 20
+    support = generator.binomial(chances.astype(int), generator.beta(1, 1, chances.shape)).astype(float)
+    low, high = Tallies(support, chances, np.full_like(chances, 30), np.full((100, 1), 1000.0)).interval(0)
+    assert ((low <= 0.5 / 0.03) & (high >= 0.5 / 0.03)).mean() >= 0.9
 
 
 def test_r2_gives_each_predictor_its_planted_share(tmp_path):

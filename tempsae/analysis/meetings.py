@@ -1,15 +1,16 @@
 """Where edges' sources and targets meet in some codes, and the support and lift that follow from it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import betaincinv
 
 from tempsae.model.codes import Codes
 from tempsae.results import Edge
 
 RESAMPLES = 1000
-_POISSON_BOUND = 3.69  # the mean that gives no event 2.5% of the time
+_TAIL = 0.025
 
 
 class ByFeature:
@@ -62,15 +63,25 @@ class Tallies:
             )
 
     def interval(self, seed: int) -> np.ndarray:
-        """[2, edges] a 95% interval from resampling the groups. For the lower end, no evidence counts as 0."""
+        """[2, edges] a 95% interval from resampling the groups, and from exact bounds where that cannot work."""
         generator, count = np.random.default_rng(seed), len(self.tokens)
-        draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-        lifts = np.array([self.lift(draw.astype(float)) for draw in draws])
-        low = np.quantile(np.nan_to_num(lifts), 0.025, axis=0)
-        # Resampling cannot bound an edge that was never seen, so that takes the Poisson bound on a count of 0.
-        unseen = replace(self, support=np.full_like(self.support, _POISSON_BOUND / count)).lift()
-        high = np.quantile(np.where(np.isnan(lifts), self.lift(), lifts), 0.975, axis=0)
-        return np.stack([low, np.where(self.support.any(0), high, unseen)])
+        lifts, base_rates = np.empty((2, RESAMPLES, self.support.shape[1]))
+        for number in range(RESAMPLES):
+            weights = np.bincount(generator.integers(count, size=count), minlength=count).astype(float)
+            lifts[number], base_rates[number] = (
+                self.lift(weights),
+                weights @ self.target / max(weights @ self.tokens[:, 0], 1),
+            )
+        low, high = np.quantile(np.nan_to_num(lifts), [_TAIL, 1 - _TAIL], axis=0)
+        # With a source in a handful of groups, or no support, resamples miss it or all agree. Then each group
+        # counts as one trial, however often the source fired in it, and Clopper and Pearson bound the rate.
+        trials = (self.chances > 0).sum(0)
+        hits = trials * self.support.sum(0) / np.maximum(self.chances.sum(0), 1)
+        least = np.where(hits > 0, betaincinv(hits, trials - hits + 1, _TAIL), 0)
+        most = np.where(hits < trials, betaincinv(hits + 1, trials - hits, 1 - _TAIL), 1)
+        rare, common = np.quantile(base_rates, [_TAIL, 1 - _TAIL], axis=0).clip(min=1 / max(self.tokens.sum(), 1))
+        scarce = (np.isnan(lifts).mean(0) >= _TAIL) | (hits == 0)
+        return np.where(scarce, [least / common, most / rare], [low, high])
 
 
 def tally(chunks: Iterable[Codes], edges: Sequence[Edge], documents: np.ndarray | None = None) -> Tallies:
