@@ -8,6 +8,8 @@ train:
   latents: 1024
   topk: 16
   tokens: 750k
+  # With the refit, the joint term gains next to nothing: see docs/results.md.
+  alpha: 0
 aggregate:
 probe:
 eval:
