@@ -106,6 +106,12 @@ def test_a_title_is_skipped_with_one_warning(read, title):
     assert len(warnings) == 1
 
 
+@pytest.mark.parametrize("table", [CSV, ONE_COLUMN])
+def test_a_markdown_fence_is_not_a_document(read, table):
+    with pytest.warns(UserWarning, match="line 2 is the header"):
+        assert read("a.csv", f"```csv\n{table}```\n") == TEXTS
+
+
 def test_another_field_can_be_named(read):
     assert read("a.jsonl", '{"text": "no", "body": "yes"}', "body") == ["yes"]
     assert read("a.csv", "text,body\nno,yes\n", "body") == ["yes"]

@@ -13,13 +13,11 @@ import yaml
 from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.settings.base import Location
-from tempsae.text import streams
+from tempsae.text import streams, tables
 
 # Where it was written, the id, and the label.
 _Entry = tuple[str, str, Any]
 
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 20
 _ID = re.compile(r"(\d{1,18})(\.0+)?")  # a data frame saves 12 as 12.0 once its column has a gap
 
 
@@ -92,7 +90,7 @@ def _table(text: str, name: str) -> Iterator[_Entry]:
             f'{name} is not valid CSV ({error}). Put a label in quotes, and write each quote inside it as "".'
         ) from error
     for line, row in rows:
-        if not any(map(str.strip, row)) or _names(row) == header:
+        if not any(map(str.strip, row)) or tables.names_of([cell.lower() for cell in row]) == header:
             continue
         if any(map(str.strip, row[len(header) :])):
             raise InputError(
@@ -105,16 +103,9 @@ def _table(text: str, name: str) -> Iterator[_Entry]:
 
 def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
     """The line that names both columns, which also shows the delimiter."""
-    for index, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+    for index, line in enumerate(lines[: tables.TITLE_LINES]):
+        for delimiter in tables.DELIMITERS:
+            names = tables.split_names(line.lower(), delimiter)
             if names.count("id") == names.count("label") == 1:
                 return index, delimiter, names
     raise InputError(f"{name} has no header with one `id` and one `label` column. Begin it with `id,label`.")
-
-
-def _names(row: list[str]) -> list[str]:
-    names = [cell.lstrip("\ufeff").strip().lower() for cell in row]
-    while names and not names[-1]:
-        names.pop()
-    return names

@@ -12,8 +12,9 @@ from tempsae.text import fields
 from tempsae.text.streams import take
 
 TITLE_LINES = 20
+DELIMITERS = ",;\t|"
 
-_DELIMITERS = ",;\t|"
+_FENCE = "```"
 _NO_DELIMITER = "\x1f"  # for a single column, where a comma is part of the text
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 
@@ -28,7 +29,7 @@ class _Header:
 def looks_like_table(start: str, field: str) -> bool:
     """Whether the first line is several bare column names, with the text field among them."""
     first = start.partition("\n")[0]
-    names = _split(first, _delimiter(first))
+    names = split_names(first, _delimiter(first))
     return " " not in first and len(names) > 1 and bool(fields.matches(field, names))
 
 
@@ -56,6 +57,7 @@ def read_table(pieces: Iterator[str], field: str, name: str) -> Iterator[str]:
         strict=True,
     )
     width = len(header.names)
+    fenced = any(line.startswith(_FENCE) for line in start[: header.index])  # as when copied from Markdown
     while True:
         where = f"{name}, line {header.index + reader.line_num + 2}"
         try:
@@ -69,7 +71,9 @@ def read_table(pieces: Iterator[str], field: str, name: str) -> Iterator[str]:
             ) from None
         if row is None:
             return
-        if not any(map(str.strip, row)) or _names(row) == header.names:  # joined files repeat the header
+        if not any(map(str.strip, row)) or names_of(row) == header.names:  # joined files repeat the header
+            continue
+        if fenced and names_of(row) == [_FENCE]:
             continue
         if len(row) < width or any(map(str.strip, row[width:])):
             raise InputError(
@@ -115,28 +119,28 @@ def _only_titles(above: list[_Header], header: _Header, lines: list[str]) -> boo
     width = sum(map(bool, header.names))
     if width == 1:
         return all(len(row.names) == 1 or " " in row.names[0] for row in above)
-    widths = [sum(map(bool, _split(lines[row.index], header.delimiter))) for row in above]
+    widths = [sum(map(bool, split_names(lines[row.index], header.delimiter))) for row in above]
     set_apart = not above or above[-1].index < header.index - 1
     return max(widths, default=0) < width or (set_apart and " " not in lines[header.index])
 
 
 def _as_header(index: int, line: str, field: str) -> _Header:
     likely = _delimiter(line)
-    fitting = (d for d in (likely, *_DELIMITERS) if fields.matches(field, _split(line, d)))
+    fitting = (d for d in (likely, *DELIMITERS) if fields.matches(field, split_names(line, d)))
     delimiter = next(fitting, likely)
-    return _Header(index, delimiter, _split(line, delimiter))
+    return _Header(index, delimiter, split_names(line, delimiter))
 
 
 def _delimiter(line: str) -> str:
-    commonest = max(_DELIMITERS, key=line.count)
+    commonest = max(DELIMITERS, key=line.count)
     return commonest if commonest in line else _NO_DELIMITER
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    return _names(next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)))
+def split_names(line: str, delimiter: str) -> list[str]:
+    return names_of(next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)))
 
 
-def _names(cells: list[str]) -> list[str]:
+def names_of(cells: list[str]) -> list[str]:
     names = [cell.lstrip("\ufeff").strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
@@ -144,7 +148,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _has_content(line: str) -> bool:
-    return bool(line.strip(_DELIMITERS + ' \n"'))
+    return bool(line.strip(DELIMITERS + ' \n"'))
 
 
 def _quotes_are_text(lines: list[str], header: _Header) -> bool:
