@@ -1,10 +1,8 @@
 """The order, skipping and sharing of a recipe's steps, with stand-ins for the commands."""
 
-import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,8 +18,7 @@ SEEDS = "grid.train.seed=[1, 2]"
 def current(monkeypatch):
     """The results that count as saved and current, by step."""
     found = {}
-    findings = SimpleNamespace(saved=lambda name, settings: found.get(name))
-    monkeypatch.setitem(sys.modules, "tempsae.analysis.findings", findings)
+    monkeypatch.setattr("tempsae.analysis.findings.saved", lambda name, settings: found.get(name))
     return found
 
 

@@ -21,8 +21,6 @@ from tempsae.settings.fitting import ExtractSettings
 from tempsae.settings.recipe import RunSettings
 from tempsae.text.sources import is_local
 
-_SAVED = ("aggregate", "probe", "eval", "intervene")
-
 
 def run_recipe(settings: RunSettings) -> RunResult:
     plan = sweep.plan(read_recipe(os.fspath(settings.recipe), settings.set), settings)
@@ -76,10 +74,10 @@ def _settings_tell_all(settings: Any) -> bool:
 
 
 def _step(name: str, settings: Any) -> Any:
-    if name in _SAVED and _settings_tell_all(settings):
-        from tempsae.analysis.findings import saved
+    from tempsae.analysis import findings
 
-        if (result := saved(name, settings)) is not None:
-            progress.note(f"Skipping {name}, which is already done.")
-            return result
+    reusable = name in findings.COMMANDS and _settings_tell_all(settings)
+    if reusable and (result := findings.saved(name, settings)) is not None:
+        progress.note(f"Skipping {name}, which is already done.")
+        return result
     return COMMANDS[name].function(**vars(settings))
