@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from tempsae import progress
 from tempsae.activations.batch import Batch
 from tempsae.activations.language_model import LanguageModel
+from tempsae.activations.shard import Shard
 from tempsae.activations.site import Site
 from tempsae.artifacts import files, folders
-from tempsae.errors import InputError, TempsaeError
+from tempsae.errors import InputError
 from tempsae.settings.base import Location
 
 
@@ -70,19 +70,14 @@ class Store:
         self.cutoff: float | None = self.manifest["outlier_cutoff"]
         self.tokens: int = sum(part["tokens"] for part in parts)
         self.identity = files.fingerprint([self.manifest["settings"], [part["digest"] for part in parts]])
-        self._shards = [(files.inside(self.path, seal["file"]), seal) for part in parts for seal in part["shards"]]
-        for path, seal in self._shards:
-            files.check_size(path, seal)
-        self._written = [path.stat().st_mtime_ns for path, _ in self._shards]
+        self._shards = [Shard(files.inside(self.path, seal["file"]), seal) for part in parts for seal in part["shards"]]
 
     @cached_property
     def index(self) -> Index:
         columns = []
-        for number, (path, seal) in enumerate(self._shards):
+        for number, shard in enumerate(self._shards):
             progress.step("Checking the store", number + 1, len(self._shards))
-            files.check_content(path, seal)
-            with safe_open(path, "np") as shard:
-                offsets, document = shard.get_tensor("offsets"), shard.get_tensor("documents")
+            offsets, document = shard.open()
             columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
         table = np.concatenate(columns, axis=1)
         return Index(*table[:, np.argsort(table[3], kind="stable")])
@@ -116,19 +111,12 @@ class Store:
         sequence = np.repeat(ids, length)
         position = np.arange(len(sequence)) - np.repeat(np.cumsum(length) - length, length)
         row, home = self.index.start[sequence] + position, self.index.shard[sequence]
-        columns: dict[str, Tensor] = {}
+        columns = self._shards[0].room_for(len(row))
         for number in np.unique(self.index.shard[ids]):
             here = np.flatnonzero(home == number)
-            path = self._shards[number][0]
-            if not path.exists() or path.stat().st_mtime_ns != self._written[number]:
-                raise TempsaeError(f"{path} changed while it was being read. Wait for its writer, and start again.")
-            with safe_open(path, "pt") as shard:  # maps the file, and copies only these rows
-                for name in set(shard.keys()) - {"offsets", "documents"}:
-                    stored = shard.get_tensor(name)
-                    if name not in columns:
-                        columns[name] = stored.new_empty((len(row), *stored.shape[1:]))
-                    columns[name].numpy()[here] = stored.numpy()[row[here]]
-        return columns, torch.from_numpy(position), torch.from_numpy(self.index.document[sequence])
+            self._shards[number].read(row[here], columns, here)
+        tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
+        return tensors, torch.from_numpy(position), torch.from_numpy(self.index.document[sequence])
 
 
 class LiveStore(Store):

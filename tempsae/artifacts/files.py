@@ -116,6 +116,15 @@ def read_arrays(path: Path, seal: Seal | None = None) -> dict[str, np.ndarray]:
         raise damaged(path, f"it is not a safetensors file ({error})") from error
 
 
+def read_named(path: Path, *names: str) -> list[np.ndarray]:
+    """Just these arrays of a file."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return [file.get_tensor(name) for name in names]
+    except safetensors.SafetensorError as error:
+        raise damaged(path, f"it is not the safetensors file expected ({error})") from error
+
+
 class _Fields(dict[str, Any]):
     """A JSON object that blames its file when a field is missing."""
 

@@ -48,15 +48,13 @@ class Feed:
         return replace(idle, mask=torch.zeros_like(idle.mask))
 
     def batches(self, first_step: int) -> Iterator[Batch]:
-        """This rank's share of each step. The next is read, and pinned for a GPU, during the current one."""
+        """This rank's share of each step. For a GPU, the next is read and pinned during the current one."""
         steps, device = range(first_step, self._plan.steps), self._device
-        if isinstance(self._store, LiveStore):  # reading is itself work for the device
+        if device.type == "cpu" or isinstance(self._store, LiveStore):  # reading is itself work for the device
             yield from map(self._read, steps)
             return
 
         def prepare(step: int) -> Batch:
-            if device.type == "cpu":
-                return self._read(step)
             with torch.cuda.device(device):
                 return self._read(step).pinned()
 
