@@ -11,6 +11,9 @@ from tempsae.errors import InputError
 
 # PyTorch sends float32 products to MKL, which is about a third slower than oneDNN on AMD processors.
 _ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+# It compiles code for each shape, and two caches would keep 1,024 of them: 0.1 GB or more, as batches vary in length.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 def choose(name: str | None) -> torch.device:
@@ -32,6 +35,11 @@ def choose(name: str | None) -> torch.device:
 def memory(device: torch.device) -> int | None:
     """A GPU's memory, or None for the CPU."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def batch_tokens(device: torch.device) -> int:
+    """For a forward pass. On a CPU larger batches are no faster, and their buffers fragment the heap."""
+    return 1024 if device.type == "cpu" else 8192
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -101,7 +101,7 @@ class LanguageModel:
 
     def read_each(self, sequences: Sequence[np.ndarray], batch_size: int | None = None) -> Iterator[tuple[int, Tensor]]:
         """Each sequence's index and its [T, d] activations, longest first so that batches need little padding."""
-        batch_size = batch_size or (1024 if self.device.type == "cpu" else 8192)
+        batch_size = batch_size or devices.batch_tokens(self.device)
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         while waiting:
             rows = max(1, batch_size // len(sequences[waiting[0]]))

@@ -37,11 +37,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     ):
         if store.manifest["settings"]["data"] == run.manifest["data"]:
             progress.warn(_SEEN)
-        ids = np.arange(len(store))[: settings.prompts]
-        text, chunks = (
-            f"the store {store.path}",
-            _encoded(run, settings, map(store.read, store.grouped(ids, 4096))),
-        )
+        text, chunks = f"the store {store.path}", _encoded(run, settings, _from_store(store, settings))
     else:
         text, chunks = "held-out text", _first_sequences(run.held_out_codes, settings.prompts)
     selection, chosen = selected(run, settings.top)
@@ -88,6 +84,11 @@ def _matching_store(site: Site, settings: ProbeSettings) -> Store:
     return store
 
 
+def _from_store(store: Store, settings: ProbeSettings) -> Iterator[Batch]:
+    ids = np.arange(len(store))[: settings.prompts]
+    return map(store.read, store.grouped(ids, devices.batch_tokens(devices.choose(settings.device))))
+
+
 def _from_text(run: Run, site: Site, settings: ProbeSettings) -> Iterator[Batch]:
     text = open_text([str(source) for source in settings.data], settings.text_field)  # type: ignore[union-attr]
     documents = text.documents()
@@ -106,4 +107,5 @@ def _from_text(run: Run, site: Site, settings: ProbeSettings) -> Iterator[Batch]
 
 def _encoded(run: Run, settings: ProbeSettings, batches: Iterable[Batch]) -> Iterator[Codes]:
     dictionary = run.dictionary.to(devices.choose(settings.device))
-    return (Codes.of(batch.to(dictionary.device), dictionary) for batch in batches)
+    pieces = (Codes.of(batch.to(dictionary.device), dictionary) for batch in batches)
+    return map(Codes.joined, groups(pieces, len, _CHUNK_TOKENS))

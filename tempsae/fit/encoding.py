@@ -1,15 +1,14 @@
 """Encoding sequences with a frozen dictionary into a run's code files, and scoring the dictionary on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch.nn.functional import embedding_bag
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.activations.batch import Batch
 from tempsae.activations.store import Store
 from tempsae.artifacts import files
@@ -60,7 +59,7 @@ def write_codes(
     """The ranks share out the chunks, and skip those already written."""
     chunks = store.grouped(ids, int(min(_CHUNK_TOKENS, _CHUNK_ENTRIES / max(l0, 1))))
     paths = [folder / codes_name(part, number) for number in range(len(chunks))]
-    batch_tokens = 1024 if dictionary.device.type == "cpu" else 8192
+    batch_tokens = devices.batch_tokens(dictionary.device)
     total, done = int(store.index.length[ids].sum()), 0
     for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
         if number % ranks.size == ranks.rank and not path.exists():
@@ -75,17 +74,15 @@ def quality(held_out: CodeFiles) -> Quality:
     usage = Usage.of(held_out, held_out.n)
     if usage.tokens < 2:
         raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
-    masked, unmasked = (_explained(sums) for sums in _sums(held_out.paths))
+    masked, unmasked = explained_variances(held_out)
     l0, dead_share = usage.count.sum() / usage.tokens, (usage.count == 0).mean()
     return Quality(usage.tokens, len(held_out.documents()), masked, unmasked, float(l0), float(dead_share))
 
 
-def _sums(paths: Sequence[Path]) -> np.ndarray:
-    found = []
-    for path in paths:
-        with safe_open(path, "np") as file:
-            found.append(file.get_tensor("sums"))
-    return np.sum(found, axis=0)
+def explained_variances(held_out: CodeFiles) -> list[float]:
+    """On the used tokens, and on all."""
+    found = [files.read_named(path, "sums")[0] for path in held_out.paths]
+    return [_explained(sums) for sums in np.sum(found, axis=0)]
 
 
 def _explained(sums: np.ndarray) -> float:

@@ -131,7 +131,7 @@ class Fitting:
 
     def frozen(self, identity: dict[str, Any], dictionary: Dictionary, neuronpedia: str | None) -> None:
         training, held_out = self._encode(dictionary.to(self.device))
-        explained = encoding.quality(held_out).explained_variance
+        explained = encoding.explained_variances(held_out)[0]
         progress.note(f"The SAE explains {explained:.1%} of the variance of this store's held-out tokens.")
         if explained < LOW_EXPLAINED_VARIANCE:
             progress.warn(
