@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tempsae.activations.batch import Batch
-from tempsae.fit import upkeep
+from tempsae.fit import fused, upkeep
 from tempsae.fit.feed import Feed
 from tempsae.fit.plan import Plan
 from tempsae.fit.recycling import Sample, recycle, retire_copies
@@ -65,25 +65,42 @@ class Trainer:
 
     def take_step(self, batch: Batch) -> Terms:
         """One update. It never waits for the device."""
-        plan, model = self.plan, self.model
-        used = self._ranks.sum(batch.mask.sum()).clamp(min=1)
-        terms = model(batch, used, 1 / self._ranks.size)
-        self._adam.zero_grad()
-        terms.total(plan.alpha, plan.beta, plan.gamma).backward(inputs=self._trained)
-        with torch.no_grad():
-            for parameter in self._trained:
-                self._ranks.sum(parameter.grad)
-            self._idle.add_(1).mul_(model.b_enc.grad == 0)
-            # Only the turning of a unit row counts; Adam would waste its scale on the part that lengthens it.
-            turn = model.W_dec.grad
-            assert turn is not None
-            turn.addcmul_(torch.linalg.vecdot(turn, model.W_dec)[:, None], model.W_dec, value=-1)
         for group in self._adam.param_groups:
-            group["lr"] = group["peak"] * plan.rate(self.step)
-        self._adam.step()
-        model.constrain()
+            group["lr"] = group["peak"] * self.plan.rate(self.step)
+        self._adam.zero_grad()
+        used = self._ranks.sum(batch.mask.sum()).clamp(min=1)
+        terms = (self._update if self.plan.topk and used.is_cpu else self._update_plain)(batch, used)
+        self._idle.add_(1).mul_(self.model.b_enc.grad == 0)
         self.step += 1
         return Terms(*(term.detach() for term in terms))
+
+    def _update(self, batch: Batch, used: Tensor) -> Terms:
+        model, adam, ranks = self.model, self._adam, self._ranks
+        terms, encoder, decoder = fused.backward(model, batch, used, 1 / ranks.size, self.plan.weights)
+        for weight, gradient, unit in ((model.W_dec, decoder, True), (model.W_enc, encoder, False)):
+            fused.update(weight, gradient.summed(ranks), adam.state[weight], adam.param_groups[0], unit)
+        self._sum_gradients()
+        adam.step()  # it passes over the two matrices, which have no `grad`
+        model.constrain_relations()
+        return terms
+
+    def _update_plain(self, batch: Batch, used: Tensor) -> Terms:
+        model = self.model
+        terms = model(batch, used, 1 / self._ranks.size)
+        terms.total(*self.plan.weights).backward(inputs=self._trained)
+        self._sum_gradients()
+        # Only the turning of a unit row counts; Adam would waste its scale on the part that lengthens it.
+        turn, unit = model.W_dec.grad, model.W_dec.detach()
+        assert turn is not None
+        turn.addcmul_(torch.linalg.vecdot(turn, unit)[:, None], unit, value=-1)
+        self._adam.step()
+        model.constrain()
+        return terms
+
+    def _sum_gradients(self) -> None:
+        for parameter in self._trained:
+            if parameter.grad is not None:
+                self._ranks.sum(parameter.grad)
 
     @torch.no_grad()
     def _upkeep(self) -> None:

@@ -40,7 +40,7 @@ def run_stage1(trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: i
             step, last = trainer.step, trainer.step == plan.steps
             if step % log_every == 0 or last:
                 terms = Terms(*ranks.sum(torch.stack(terms)).cpu())
-                loss = terms.total(plan.alpha, plan.beta, plan.gamma)
+                loss = terms.total(*plan.weights)
                 _require_finite(bool(loss.isfinite()), step, saved)
                 entry = {"step": step, "tokens": step * plan.batch_size, "loss": float(loss)}
                 entry |= {name: float(term) for name, term in terms._asdict().items()}

@@ -51,6 +51,11 @@ class Plan:
     def steps(self) -> int:
         return math.ceil(self.tokens / self.batch_size)
 
+    @property
+    def weights(self) -> tuple[float, float, float]:
+        """Of the loss's terms."""
+        return self.alpha, self.beta, self.gamma
+
     def rate(self, step: int) -> float:
         """The share of the peak learning rate: a short warm-up, then a straight decay over the second half."""
         return min(1.0, (step + 1) / min(100, 0.05 * self.steps + 1), 2 * (self.steps - step) / self.steps)

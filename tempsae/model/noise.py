@@ -59,7 +59,8 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         slope = torch.empty(len(values), weight.shape[1], dtype=torch.int8)
         norms = torch.empty(len(values))
-        spread(_forward, len(values), values, weight, indices, targets, position, mask, slope, norms)
+        feeds = weight.abs().sum(2) != 0  # most sources feed nothing at most lags
+        spread(_forward, len(values), values, weight, indices, targets, position, mask, feeds, slope, norms)
         ctx.save_for_backward(values, weight, indices, targets, position, slope)
         return norms.sum()
 
@@ -81,6 +82,7 @@ def _forward(
     targets: np.ndarray,
     position: np.ndarray,
     mask: np.ndarray,
+    feeds: np.ndarray,
     slope: np.ndarray,
     norms: np.ndarray,
 ) -> None:
@@ -96,7 +98,7 @@ def _forward(
         for lag in range(min(lags, position[t] + 1)):
             for a in range(values.shape[1]):
                 source, value = np.uint64(indices[t - lag, a]), values[t - lag, a]
-                for slot in range(slots):
+                for slot in range(slots if feeds[lag, source] else 0):
                     e[np.uint32(targets[lag, source, slot])] -= weight[lag, source, slot] * value
         total = np.float32(0)
         for i in range(n):

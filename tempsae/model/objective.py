@@ -6,7 +6,7 @@ The terms in u, e and z are means over the used tokens. With unit decoder rows |
 term is near 1 at any width. For dense codes (k = 0), read n for k.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -74,8 +74,14 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, used: Tensor, share: float = 1.0) -> Terms:
         """`used` counts the used tokens of the whole step. Of the penalty on B and M, this batch bears `share`."""
-        u, keep = self.normalise(batch), batch.mask[:, None]
+        u = self.normalise(batch)
         indices, z, decoded = self.autoencode(u, batch.mask)
+        squared_error = ((decoded + self.b_dec - u) * batch.mask[:, None]).square().sum()
+        return self.terms(batch, indices, z, squared_error, used, share)
+
+    def terms(
+        self, batch: Batch, indices: Tensor, z: Tensor, squared_error: Tensor, used: Tensor, share: float
+    ) -> Terms:
         code_l1 = z.abs().sum()
         if not self.relates:
             noise_l1 = code_l1
@@ -87,13 +93,17 @@ class Objective(nn.Module):
         per_code = used * (self.k or n) ** 0.5
         # TopK codes' weights are never negative, and the plain sum has the right slope at 0.
         sizes = (self.relations if self.k else self.relations.abs()).sum((1, 2)) * (share / n)
-        squared_error = _SquaredError.apply(decoded, self.b_dec, u, keep)
         return Terms(squared_error / used, noise_l1 / per_code, sizes[1:].sum(), sizes[0], code_l1 / per_code)
 
     @torch.no_grad()
     def constrain(self) -> None:
-        """Unit decoder rows, an acyclic M, and for TopK codes no negative weight."""
+        """Unit decoder rows, and `constrain_relations`."""
         self.W_dec.div_(self.W_dec.norm(dim=1, keepdim=True))
+        self.constrain_relations()
+
+    @torch.no_grad()
+    def constrain_relations(self) -> None:
+        """An acyclic M, and for TopK codes no negative weight."""
         if self.relates and self.k:
             self.relations.clamp_(min=0)
             self.relations[0].mul_(self.order[self.targets[0]] > self.order[:, None])
@@ -114,18 +124,3 @@ class Objective(nn.Module):
         lag, source, slot = self.relations.nonzero(as_tuple=True)
         columns = (source, self.targets[lag, source, slot], lag, self.relations.detach()[lag, source, slot])
         return Edges(*(column.cpu().numpy() for column in columns))
-
-
-class _SquaredError(torch.autograd.Function):
-    """|(decoded + bias - u) keep|^2, in half the passes over memory that autograd would make."""
-
-    @staticmethod
-    def forward(ctx: Any, decoded: Tensor, bias: Tensor, u: Tensor, keep: Tensor) -> Tensor:
-        error = (decoded - u).add_(bias).mul_(keep)
-        ctx.save_for_backward(error)
-        return torch.linalg.vector_norm(error, dim=1).square().sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        slope = ctx.saved_tensors[0] * (2 * grad)
-        return slope, slope.sum(0), None, None

@@ -34,34 +34,43 @@ def top_indices_plain(pre: Tensor, k: int) -> Tensor:
 def _top_indices(start: int, stop: int, pre: np.ndarray, out: np.ndarray) -> None:
     # The k-th largest of the lanes' maxima is a floor that few entries but the winners reach.
     n, k = pre.shape[1], out.shape[1]
-    best = np.empty(_LANES, np.float32)
-    found, values = np.empty(n, np.int64), np.empty(n, np.float32)
+    maxima = np.empty((2, _LANES), np.float32)  # in turn, since an update in place compiles to slow masked stores
+    lanes, found = np.empty(_LANES, np.uint32), np.empty(n, np.uint32)
     for t in range(start, stop):
-        row = pre[t]
-        best[:] = -np.inf
+        row, turn = pre[t], 0
+        maxima[0] = -np.inf
         for base in range(0, n, _LANES):
-            part = row[base : base + _LANES]
+            part, old, new = row[base : base + _LANES], maxima[turn], maxima[1 - turn]
             for lane in range(len(part)):
-                best[lane] = part[lane] if part[lane] > best[lane] else best[lane]
-        floor = np.float32(-np.inf)
+                new[lane] = part[lane] if part[lane] > old[lane] else old[lane]
+            for lane in range(len(part), _LANES):
+                new[lane] = old[lane]
+            turn = 1 - turn
+        best = maxima[turn]
+        floor, ceiling = np.float32(-np.inf), np.float32(np.inf)
+        for level in best:
+            if (level > floor) & (level < ceiling):
+                floor, ceiling = (level, ceiling) if _at_least(best, level) >= k else (floor, level)
+        high = count = 0
         for lane in range(_LANES):
-            if best[lane] > floor and _at_least(best, best[lane]) >= k:
-                floor = best[lane]
-        count = 0
-        for lane in range(_LANES):
-            if best[lane] >= floor:
-                for j in range(lane, n, _LANES):
-                    found[count], values[count] = j, row[j]
+            lanes[np.uint64(high)] = lane
+            high += best[lane] >= floor
+        for base in range(0, n, _LANES):
+            for a in range(high):
+                j = np.uint32(base + lanes[a])
+                if j < n:
+                    found[np.uint64(count)] = j
                     count += row[j] >= floor
         for a in range(k):
             out[t, a], best[a] = a, -np.inf  # stands only if NaNs leave fewer than k
         for a in range(count):
-            if values[a] > best[k - 1]:
+            value = row[found[a]]
+            if value > best[k - 1]:
                 place = min(a, k - 1)
-                while place and values[a] > best[place - 1]:
+                while place and value > best[place - 1]:
                     out[t, place], best[place] = out[t, place - 1], best[place - 1]
                     place -= 1
-                out[t, place], best[place] = found[a], values[a]
+                out[t, place], best[place] = found[a], value
 
 
 @kernel
