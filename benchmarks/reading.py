@@ -1,5 +1,6 @@
 """`extract` beside a plain hook, and `probe` beside `extract`."""
 
+import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,19 +12,26 @@ import tempsae
 from benchmarks.measuring import Row, apart, rate
 from tempsae.activations.store import Store
 
+ROUNDS = 3  # of each in turn, since a shared machine's speed drifts
+
 
 def measure(store: Path, data: list[str], tokens: int, scratch: Path, device: torch.device) -> Iterator[Row]:
     site = Store(store).site
     assert site is not None
-    common = {"data": data, "device": str(device)}
-    options = common | {"model": site.model, "layer": site.layer, "tokens": tokens, "out": scratch / "timed"}
-    extracted, peak = apart(call, "extract", options)
-    hooked = apart(_plain_hook, site.model, site.layer, device).value
-    yield Row("extract", extracted.tokens_per_second, "a plain hook, full batches", hooked, 0.9, peak)
     run = tempsae.train(store, tokens=100_000, refit_tokens=30_000, tau=5, out=scratch / "run", device=str(device)).path
-    options = common | {"run": run, "data": data or [str(Path(torch.nn.__file__).parent / "modules/*.py")]}
-    probed, peak = apart(call, "probe", options | {"prompts": len(Store(extracted.path))})
-    yield Row("probe on fresh text", probed.tokens_per_second, "extract", extracted.tokens_per_second, 0.85, peak)
+    extracting = {"model": site.model, "layer": site.layer, "data": data, "tokens": tokens, "out": scratch / "timed"}
+    probing = {"run": run, "data": data or [str(Path(torch.nn.__file__).parent / "modules/*.py")]}
+    rates = []
+    for _ in range(ROUNDS):
+        hooked = apart(_plain_hook, site.model, site.layer, device).value
+        extracted, extract_peak = apart(call, "extract", extracting | {"device": str(device), "overwrite": True})
+        probed, probe_peak = apart(
+            call, "probe", probing | {"device": str(device), "prompts": len(Store(extracted.path))}
+        )
+        rates.append((hooked, extracted.tokens_per_second, probed.tokens_per_second))
+    hook_rate, extract_rate, probe_rate = map(statistics.fmean, zip(*rates, strict=True))
+    yield Row("extract", extract_rate, "a plain hook, full batches", hook_rate, 0.9, extract_peak)
+    yield Row("probe on fresh text", probe_rate, "extract", extract_rate, 0.85, probe_peak)
 
 
 def call(command: str, options: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from benchmarks.measuring import Row, apart, clock
 from benchmarks.reading import call
 
 MODEL = "pythia-14m"
+MEMORY_AIM = 1.2
 
 
 def measure(data: list[str], tokens: int, scratch: Path, device: torch.device) -> Iterator[Row]:
@@ -23,7 +24,8 @@ def measure(data: list[str], tokens: int, scratch: Path, device: torch.device) -
     }
     for command, both in sizes.items():
         (short, small), (long, large) = (apart(_timed, command, one | {"device": str(device)}) for one in both)
-        remark = f"{long / short:.1f} times the time, {large / small:.2f} times the memory"
+        verdict = "met" if large <= MEMORY_AIM * small else "MISSED"
+        remark = f"{long / short:.1f} times the time, {large / small:.2f} times the memory ({MEMORY_AIM} {verdict})"
         yield Row(
             f"{command}, {10 * tokens:,} tokens",
             10 * tokens / long,

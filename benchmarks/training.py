@@ -1,7 +1,10 @@
 """Stage 1 at the paper's shape, beside the dense ceiling, the encoder's product and the peers."""
 
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,41 +22,59 @@ from tempsae.settings.fitting import TrainSettings
 
 LATENTS, BATCH = 3072, 2048
 DENSE_FLOP = 1.19e9  # a token, forward and backward, with dense B and M at the paper's shape
+_FLOOR_SECONDS = 1.5  # of training between two timings of the floor
+
+
+class Trained(NamedTuple):
+    rate: float  # tokens a second, with the set-up and the reading of the store
+    explained: float  # variance, held out
+    floors: dict[str, float]  # tokens a second of the encoder's product alone, by each call
 
 
 def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
-    width = Store(store).width
-    x, weight = torch.randn(BATCH, width, device=device), torch.randn(LATENTS, width, device=device)
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-        plain = rate(lambda: x @ weight.T, BATCH)
-        ours = rate(lambda: devices.linear(x, weight), BATCH)
-    floor = max(plain, ours)
-    flops = floor * 2 * width * LATENTS
-    (joint, _), peak = apart(_train, "tempsae", store, tokens, 0.1, device)
-    yield Row(
-        "stage 1, alpha 0.1",
-        joint,
-        "the dense ceiling",
-        flops / DENSE_FLOP,
-        80,
-        peak,
-        f"{flops / 1e9:.0f} GFLOP/s",
-    )
-    (alone, explained), peak = apart(_train, "tempsae", store, tokens, 0.0, device)
-    yield Row("stage 1, alpha 0", alone, "the encoder's product, torch", plain, 0.65, peak)
-    yield Row("stage 1, alpha 0", alone, "the same, by our faster call", ours)
-    for peer in PEERS:
-        (theirs, their_explained), peak = apart(_train, peer, store, tokens, 0.0, device)
-        remark = f"explained variance {explained:.3f} against {their_explained:.3f}, in {peak / 1e9:.1f} GB"
-        yield Row("stage 1, alpha 0", alone, peer, theirs, 1.25, remark=remark)
+    joint, peak = apart(_train, "tempsae", store, tokens, 0.1, device)
+    flops = max(joint.floors.values()) * 2 * Store(store).width * LATENTS
+    remark = f"{flops / 1e9:.0f} GFLOP/s"
+    yield Row("stage 1, alpha 0.1", joint.rate, "the dense ceiling", flops / DENSE_FLOP, 80, peak, remark)
+    alone, peak = apart(_train, "tempsae", store, tokens, 0.0, device)
+    for call, floor in alone.floors.items():
+        yield Row("stage 1, alpha 0", alone.rate, f"the encoder's product, by {call}", floor, 0.65, peak)
+    for name in PEERS:
+        peer, peak = apart(_train, name, store, tokens, 0.0, device)
+        remark = f"explained variance {alone.explained:.3f} against {peer.explained:.3f}, in {peak / 1e9:.1f} GB"
+        yield Row("stage 1, alpha 0", alone.rate, name, peer.rate, 1.25, remark=remark)
 
 
-def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device) -> tuple[float, float]:
-    """Tokens a second, reading the store included, and held-out explained variance."""
+class _Floor:
+    """Times the encoder's product between steps, since a shared machine's speed drifts from minute to minute."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        x, weight = torch.randn(BATCH, width, device=device), torch.randn(LATENTS, width, device=device)
+        self._calls = {"torch.matmul": lambda: x @ weight.T, "tempsae's call": lambda: devices.linear(x, weight)}
+        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+        self._rates: dict[str, list[float]] = {name: [] for name in self._calls}
+        self._due = self.seconds = 0.0
+
+    def sample(self) -> None:
+        if time.perf_counter() < self._due:
+            return
+        started = clock()
+        with torch.no_grad(), self._autocast:
+            for name, call in self._calls.items():
+                self._rates[name].append(rate(call, BATCH, seconds=0.05))
+        self.seconds += clock() - started
+        self._due = clock() + _FLOOR_SECONDS
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {name: statistics.fmean(rates) for name, rates in self._rates.items() if rates}
+
+
+def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device) -> Trained:
     store = Store(path)
     parts = split(store)
 
-    def train(tokens: int) -> Callable[[Tensor], Tensor]:
+    def train(tokens: int, floor: _Floor) -> Callable[[Tensor], Tensor]:
         settings = TrainSettings(path, alpha=alpha, tokens=tokens, batch_size=BATCH)
         plan = Plan.of(settings, LATENTS, store.width, store.tokens)
         feed = Feed(store, parts.training, plan, device, ALONE)
@@ -62,15 +83,16 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
             return PEERS[who]((batch.activations[batch.mask] for batch in feed.batches(0)), plan, store.width, device)
         trainer = Trainer(plan, store.width, feed, device, ALONE)
         for _ in trainer.run():
-            pass
+            floor.sample()
         dictionary = trainer.model.dictionary()
         return lambda x: dictionary.decode(dictionary.encode(x))
 
-    train(2 * BATCH)  # imports and compiles
-    started = clock()
-    reconstruct = train(tokens)
-    seconds = clock() - started
+    train(2 * BATCH, _Floor(store.width, device))  # imports and compiles
+    floor, started = _Floor(store.width, device), clock()
+    reconstruct = train(tokens, floor)
+    seconds = clock() - started - floor.seconds
     held_out = store.read(first_tokens(store, parts.held_out, 8192)).to(device)
     with torch.no_grad():
         x = held_out.activations[held_out.mask]
-        return tokens / seconds, float(1 - (x - reconstruct(x)).square().sum() / (x - x.mean(0)).square().sum())
+        explained = 1 - (x - reconstruct(x)).square().sum() / (x - x.mean(0)).square().sum()
+    return Trained(tokens / seconds, float(explained), floor.rates)
