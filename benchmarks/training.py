@@ -1,9 +1,9 @@
 """Stage 1 at the paper's shape, beside the dense ceiling, the encoder's product and the peers."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from benchmarks.measuring import Row, apart, clock, rate
 from benchmarks.peers import PEERS
-from tempsae import devices
 from tempsae.activations.split import first_tokens, split
 from tempsae.activations.store import Store
 from tempsae.fit.feed import Feed
@@ -28,17 +27,16 @@ _FLOOR_SECONDS = 1.5  # of training between two timings of the floor
 class Trained(NamedTuple):
     rate: float  # tokens a second, with the set-up and the reading of the store
     explained: float  # variance, held out
-    floors: dict[str, float]  # tokens a second of the encoder's product alone, by each call
+    floors: list[float]  # tokens a second of the encoder's product alone, at moments of the run
 
 
 def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     joint, peak = apart(_train, "tempsae", store, tokens, 0.1, device)
-    flops = max(joint.floors.values()) * 2 * Store(store).width * LATENTS
+    flops = fmean(joint.floors) * 2 * Store(store).width * LATENTS
     remark = f"{flops / 1e9:.0f} GFLOP/s"
     yield Row("stage 1, alpha 0.1", joint.rate, "the dense ceiling", flops / DENSE_FLOP, 80, peak, remark)
     alone, peak = apart(_train, "tempsae", store, tokens, 0.0, device)
-    for call, floor in alone.floors.items():
-        yield Row("stage 1, alpha 0", alone.rate, f"the encoder's product, by {call}", floor, 0.65, peak)
+    yield Row("stage 1, alpha 0", alone.rate, "the encoder's product", fmean(alone.floors), 0.65, peak)
     for name in PEERS:
         peer, peak = apart(_train, name, store, tokens, 0.0, device)
         remark = f"explained variance {alone.explained:.3f} against {peer.explained:.3f}, in {peak / 1e9:.1f} GB"
@@ -49,25 +47,21 @@ class _Floor:
     """Times the encoder's product between steps, since a shared machine's speed drifts from minute to minute."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        x, weight = torch.randn(BATCH, width, device=device), torch.randn(LATENTS, width, device=device)
-        self._calls = {"torch.matmul": lambda: x @ weight.T, "tempsae's call": lambda: devices.linear(x, weight)}
-        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
-        self._rates: dict[str, list[float]] = {name: [] for name in self._calls}
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        x, weight, out = (
+            torch.randn(shape, dtype=dtype, device=device)
+            for shape in ((BATCH, width), (LATENTS, width), (BATCH, LATENTS))
+        )
+        self._product = lambda: torch.mm(x, weight.T, out=out)
+        self.rates: list[float] = []
         self._due = self.seconds = 0.0
 
     def sample(self) -> None:
-        if time.perf_counter() < self._due:
-            return
-        started = clock()
-        with torch.no_grad(), self._autocast:
-            for name, call in self._calls.items():
-                self._rates[name].append(rate(call, BATCH, seconds=0.05))
-        self.seconds += clock() - started
-        self._due = clock() + _FLOOR_SECONDS
-
-    @property
-    def rates(self) -> dict[str, float]:
-        return {name: statistics.fmean(rates) for name, rates in self._rates.items() if rates}
+        if time.perf_counter() >= self._due:
+            started = clock()
+            self.rates.append(rate(self._product, BATCH, seconds=0.1))
+            self.seconds += clock() - started
+            self._due = clock() + _FLOOR_SECONDS
 
 
 def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device) -> Trained:

@@ -42,9 +42,6 @@ class LanguageModel:
         network = self._load(AutoModelForCausalLM, dtype=getattr(torch, self.site.dtype))
         if hub.is_folder(self.site.model) and hub.revision(self.site.model) != self.site.revision:
             raise InputError(f"The weights in {self.site.model} have changed since extraction. Restore them.")
-        for module in network.modules():
-            if type(module) is nn.Linear:
-                module.__class__ = _Linear
         return network.to(self.device).eval().requires_grad_(False)
 
     def loaded(self) -> Self:
@@ -151,11 +148,6 @@ class LanguageModel:
             handle = module.register_forward_hook(lambda _, __, output: edited(output))
         with handle, torch.no_grad():
             yield
-
-
-class _Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return devices.linear(input, self.weight, self.bias)
 
 
 def padded(sequences: Sequence[np.ndarray]) -> Tensor:

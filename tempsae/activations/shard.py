@@ -6,6 +6,7 @@ The safetensors package would map the file, and a shuffled batch would then spen
 import json
 import math
 import os
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -46,12 +47,14 @@ class Shard:
 
     def read(self, rows: np.ndarray, into: dict[str, np.ndarray], places: np.ndarray) -> None:
         """For each column, `into[name][places] = column[rows]`."""
-        ends = np.flatnonzero((np.diff(rows) != 1) | (np.diff(places) != 1)) + 1
-        starts = np.append(0, ends)
-        least, span = int(rows.min()), int(np.ptp(rows)) + 1
-        if not self._path.exists():
-            raise self._changed()
-        with self._path.open("rb") as file:
+        ends = (np.flatnonzero((rows[1:] != rows[:-1] + 1) | (places[1:] != places[:-1] + 1)) + 1).tolist()
+        least = int(rows.min())
+        span = int(rows.max()) + 1 - least
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            raise self._changed() from None
+        with file:
             for name, (offset, dtype, shape) in self._layout.items():
                 column, each = into[name], dtype.itemsize * math.prod(shape)
                 if span * each < len(ends) * _SEEK_BYTES:
@@ -60,7 +63,7 @@ class Shard:
                     file.readinto(whole.data)
                     column[places] = whole[rows - least]
                     continue
-                for start, stop in zip(starts, [*ends, len(rows)], strict=True):
+                for start, stop in pairwise([0, *ends, len(rows)]):
                     file.seek(offset + rows[start] * each)
                     file.readinto(column[places[start] : places[stop - 1] + 1].data)
             if os.fstat(file.fileno()).st_mtime_ns != self._written:

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempsae import devices
 from tempsae.errors import InputError
 from tempsae.model import rows
 
@@ -60,7 +59,7 @@ class Dictionary:
         if x.shape[-1] != self.width:
             raise InputError(f"These activations are {x.shape[-1]} wide, and the dictionary reads {self.width}.")
         w = self.weights
-        return devices.linear(x.to(w["b_in"]) - w["b_in"], w["W_enc"], w["b_enc"])
+        return torch.nn.functional.linear(x.to(w["b_in"]) - w["b_in"], w["W_enc"], w["b_enc"])
 
     def encode(self, x: Tensor) -> Tensor:
         """Raw activations [..., d] -> dense codes [..., n]."""
