@@ -31,9 +31,9 @@ class Shard:
         with self._path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
-        for name in header.keys() - {"offsets", "documents"}:
+        for name in header.keys() - {"offsets", "documents", "__metadata__"}:
             entry = header[name]
-            if entry.get("dtype") not in _TYPES or entry["shape"][:1] != [offsets[-1]]:
+            if entry["dtype"] not in _TYPES or entry["shape"][:1] != [offsets[-1]]:
                 raise files.damaged(self._path, f"its {name!r} is not one row for each token")
             self._layout[name] = (
                 8 + size + entry["data_offsets"][0],
@@ -41,6 +41,12 @@ class Shard:
                 entry["shape"][1:],
             )
         return offsets, documents
+
+    def require_like(self, other: "Shard", width: int) -> None:
+        """Rows are copied as bytes, so every shard of a store must have the same columns."""
+        mine, theirs = ({name: entry[1:] for name, entry in shard._layout.items()} for shard in (self, other))
+        if mine != theirs or ("activations" in mine and mine["activations"][1] != [width]):
+            raise files.damaged(self._path, "its tensors differ in type or width from the rest of the store")
 
     def room_for(self, tokens: int) -> dict[str, np.ndarray]:
         return {name: np.empty((tokens, *shape), dtype) for name, (_, dtype, shape) in self._layout.items()}

@@ -78,6 +78,7 @@ class Store:
         for number, shard in enumerate(self._shards):
             progress.step("Checking the store", number + 1, len(self._shards))
             offsets, document = shard.open()
+            shard.require_like(self._shards[0], self.width)
             columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
         table = np.concatenate(columns, axis=1)
         return Index(*table[:, np.argsort(table[3], kind="stable")])
