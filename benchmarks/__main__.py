@@ -16,6 +16,7 @@ import torch
 
 import tempsae
 from benchmarks import lags, reading, scaling, training
+from benchmarks.measuring import verdict
 from tempsae import devices
 
 PARTS = ("training", "reading", "lags", "scaling")
@@ -27,7 +28,9 @@ def main() -> None:
     parser.add_argument("--device", help="cpu or cuda; by default CUDA where there is one")
     parser.add_argument("--data", action="append", default=[], help="text, as for extract; by default the built-in")
     parser.add_argument("--store", type=Path, help="a store of pythia-160m-deduped block 8, to save extracting one")
-    parser.add_argument("--scale", type=float, help="multiplies every length; by default 1 on a CPU and 20 on a GPU")
+    parser.add_argument(
+        "--scale", type=float, help="multiplies every length; by default 1, or 20 for the stages on a GPU"
+    )
     options = parser.parse_args()
     device, parts, console = devices.choose(options.device), options.only or PARTS, Console()
     if "training" in parts and not find_spec("sparsify"):
@@ -39,17 +42,17 @@ def main() -> None:
             source = {"model": "pythia-160m-deduped", "data": options.data, "device": str(device)}
             store = tempsae.extract(**source, tokens=int(100_000 * scale), out=scratch / "store").path
         measures = {
-            "training": lambda: training.measure(store, int(250_000 * scale), device),
+            "training": lambda: training.measure(store, int(2_000_000 * scale), device),
             "reading": lambda: reading.measure(store, options.data, int(16_000 * scale), scratch, device),
             "lags": lambda: lags.measure(device),
-            "scaling": lambda: scaling.measure(options.data, int(70_000 * scale), scratch, device),
+            "scaling": lambda: scaling.measure(options.data, int(70_000 * (options.scale or 1)), scratch, device),
         }
         table = Table("Stage", "tokens/s", "Against", "tokens/s", "Ratio", "Aim", "Peak GB", "Remarks", box=None)
         for part in parts:
             console.print(f"Measuring {part} on {device}, with {torch.get_num_threads()} threads.")
             for row in measures[part]():
                 ratio = row.rate / row.their_rate
-                aim = "" if row.aim is None else f"{row.aim:.3g} {'met' if ratio >= row.aim else 'MISSED'}"
+                aim = "" if row.aim is None else verdict(row.aim, ratio >= row.aim)
                 peak = f"{row.peak_bytes / 1e9:.2f}" if row.peak_bytes else ""
                 table.add_row(
                     row.what,

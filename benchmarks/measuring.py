@@ -14,7 +14,7 @@ import torch
 
 class Measured(NamedTuple):
     value: Any
-    peak_bytes: int  # the process's own memory, without mapped files; on a GPU, PyTorch's there
+    peak_bytes: int  # the process's own memory, without mapped files, plus PyTorch's on a GPU
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Row:
     aim: float | None = None  # the least ratio that we hold ourselves to
     peak_bytes: int | None = None
     remark: str = ""
+
+
+def verdict(aim: float, met: bool) -> str:
+    return f"{aim:.3g} {'met' if met else 'MISSED'}"
 
 
 def clock() -> float:
@@ -62,4 +66,4 @@ def _watched(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Measur
     threading.Thread(target=watch, daemon=True).start()
     value = function(*arguments)
     done.set()
-    return Measured(value, torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else peak)
+    return Measured(value, peak + (torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0))

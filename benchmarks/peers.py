@@ -1,5 +1,6 @@
 """SAELens and sparsify, trained on the batches that tempsae sees. Each returns its reconstruction function."""
 
+import os
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,10 @@ Reconstruct = Callable[[Tensor], Tensor]
 
 def sparsify(batches: Iterator[Tensor], plan: Plan, width: int, device: torch.device) -> Reconstruct:
     """The step of sparsify's Trainer with its defaults. The Trainer itself must be given a language model to run."""
+    if device.type == "cpu":
+        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"  # its Triton decoder needs a GPU
+    else:
+        torch.set_float32_matmul_precision("high")
     from schedulefree import ScheduleFreeWrapper
     from sparsify import SparseCoder, SparseCoderConfig
     from sparsify.sign_sgd import SignSGD
@@ -37,7 +42,8 @@ def saelens(batches: Iterator[Tensor], plan: Plan, width: int, device: torch.dev
     from sae_lens.config import SAETrainerConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
-    config = TopKTrainingSAEConfig(d_in=width, d_sae=plan.latents, k=plan.topk, use_sparse_activations=True)
+    sparse = device.type == "cpu"  # it advises dense activations under autocast
+    config = TopKTrainingSAEConfig(d_in=width, d_sae=plan.latents, k=plan.topk, use_sparse_activations=sparse)
     sae = TopKTrainingSAE(config).to(device)
     schedule = SAETrainerConfig(
         total_training_samples=plan.tokens,

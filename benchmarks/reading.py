@@ -31,7 +31,7 @@ def measure(store: Path, data: list[str], tokens: int, scratch: Path, device: to
         rates.append((hooked, extracted.tokens_per_second, probed.tokens_per_second))
     hook_rate, extract_rate, probe_rate = map(statistics.fmean, zip(*rates, strict=True))
     yield Row("extract", extract_rate, "a plain hook, full batches", hook_rate, 0.9, extract_peak)
-    yield Row("probe on fresh text", probe_rate, "extract", extract_rate, 0.85, probe_peak)
+    yield Row("probe, running the model", probe_rate, "extract", extract_rate, 0.85, probe_peak)
 
 
 def call(command: str, options: dict[str, Any]) -> Any:

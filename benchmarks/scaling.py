@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.measuring import Row, apart, clock
+from benchmarks.measuring import Row, apart, clock, verdict
 from benchmarks.reading import call
+from tempsae.activations.store import Store
 
 MODEL = "pythia-14m"
 MEMORY_AIM = 1.2
@@ -24,8 +25,12 @@ def measure(data: list[str], tokens: int, scratch: Path, device: torch.device) -
     }
     for command, both in sizes.items():
         (short, small), (long, large) = (apart(_timed, command, one | {"device": str(device)}) for one in both)
-        verdict = "met" if large <= MEMORY_AIM * small else "MISSED"
-        remark = f"{long / short:.1f} times the time, {large / small:.2f} times the memory ({MEMORY_AIM} {verdict})"
+        if (found := Store(stores[10 * tokens]).tokens) < 10 * tokens:
+            raise SystemExit(
+                f"The text has {found:,} of the {10 * tokens:,} tokens needed. Give more, or lower --scale."
+            )
+        memory = verdict(MEMORY_AIM, large <= MEMORY_AIM * small)
+        remark = f"{long / short:.1f} times the time, {large / small:.2f} times the memory ({memory})"
         yield Row(
             f"{command}, {10 * tokens:,} tokens",
             10 * tokens / long,

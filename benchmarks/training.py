@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.measuring import Row, apart, clock, rate
+from benchmarks.measuring import Row, apart, clock, rate, verdict
 from benchmarks.peers import PEERS
+from tempsae.activations.batch import Batch
 from tempsae.activations.split import first_tokens, split
 from tempsae.activations.store import Store
 from tempsae.fit.feed import Feed
@@ -21,6 +22,7 @@ from tempsae.settings.fitting import TrainSettings
 
 LATENTS, BATCH = 3072, 2048
 DENSE_FLOP = 1.19e9  # a token, forward and backward, with dense B and M at the paper's shape
+EXPLAINED_SLACK = 0.005
 _FLOOR_SECONDS = 1.5  # of training between two timings of the floor
 
 
@@ -39,7 +41,10 @@ def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     yield Row("stage 1, alpha 0", alone.rate, "the encoder's product", fmean(alone.floors), 0.65, peak)
     for name in PEERS:
         peer, peak = apart(_train, name, store, tokens, 0.0, device)
-        remark = f"explained variance {alone.explained:.3f} against {peer.explained:.3f}, in {peak / 1e9:.1f} GB"
+        quality = verdict(-EXPLAINED_SLACK, alone.explained >= peer.explained - EXPLAINED_SLACK)
+        remark = (
+            f"explained variance {alone.explained:.3f} against {peer.explained:.3f} ({quality}); {peak / 1e9:.1f} GB"
+        )
         yield Row("stage 1, alpha 0", alone.rate, name, peer.rate, 1.25, remark=remark)
 
 
@@ -52,16 +57,25 @@ class _Floor:
             torch.randn(shape, dtype=dtype, device=device)
             for shape in ((BATCH, width), (LATENTS, width), (BATCH, LATENTS))
         )
-        self._product = lambda: torch.mm(x, weight.T, out=out)
+        self._repeats = 1 if device.type == "cpu" else 200  # a GPU's product takes less time than a wait for it
+        self._products = lambda: [torch.mm(x, weight.T, out=out) for _ in range(self._repeats)]
         self.rates: list[float] = []
         self._due = self.seconds = 0.0
 
     def sample(self) -> None:
         if time.perf_counter() >= self._due:
             started = clock()
-            self.rates.append(rate(self._product, BATCH, seconds=0.1))
+            self.rates.append(rate(self._products, self._repeats * BATCH, seconds=0.1))
             self.seconds += clock() - started
             self._due = clock() + _FLOOR_SECONDS
+
+
+def _used(batch: Batch) -> Tensor:
+    """The peers take no mask. Dropping rows would make a GPU wait, so there used rows replace the masked ones."""
+    if batch.mask.is_cpu:
+        return batch.activations[batch.mask]
+    rows = torch.arange(len(batch), device=batch.mask.device) * batch.mask
+    return batch.activations[rows.cummax(0).values.maximum(batch.mask.int().argmax())]
 
 
 def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device) -> Trained:
@@ -74,7 +88,7 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
         feed = Feed(store, parts.training, plan, device, ALONE)
         if who != "tempsae":
             torch.manual_seed(0)
-            return PEERS[who]((batch.activations[batch.mask] for batch in feed.batches(0)), plan, store.width, device)
+            return PEERS[who](map(_used, feed.batches(0)), plan, store.width, device)
         trainer = Trainer(plan, store.width, feed, device, ALONE)
         for _ in trainer.run():
             floor.sample()
