@@ -10,9 +10,25 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # one thread for each worker, here and 
 
 import numpy as np
 import pytest
+import torch
 
 import tempsae
+from tempsae import devices
 from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cpu_unless_named():
+    """Only a CPU repeats a run to the bit, so a GPU is used just where a test names it, and never by a subprocess."""
+    choose = devices.choose
+    if torch.cuda.is_available():
+        torch.cuda.init()
+        torch.cuda.device_count()  # from here on, this process remembers its GPUs
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_initialized():
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(devices, "choose", lambda name: choose(name or "cpu"))
+        yield
 
 
 @pytest.fixture(scope="session")

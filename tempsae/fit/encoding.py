@@ -74,15 +74,10 @@ def quality(held_out: CodeFiles) -> Quality:
     usage = Usage.of(held_out, held_out.n)
     if usage.tokens < 2:
         raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
-    masked, unmasked = explained_variances(held_out)
+    sums = np.sum([files.read_named(path, "sums")[0] for path in held_out.paths], axis=0)
+    masked, unmasked = map(_explained, sums)
     l0, dead_share = usage.count.sum() / usage.tokens, (usage.count == 0).mean()
     return Quality(usage.tokens, len(held_out.documents()), masked, unmasked, float(l0), float(dead_share))
-
-
-def explained_variances(held_out: CodeFiles) -> list[float]:
-    """On the used tokens, and on all."""
-    found = [files.read_named(path, "sums")[0] for path in held_out.paths]
-    return [_explained(sums) for sums in np.sum(found, axis=0)]
 
 
 def _explained(sums: np.ndarray) -> float:

@@ -60,8 +60,10 @@ class Plan:
         """The share of the peak learning rate: a short warm-up, then a straight decay over the second half."""
         return min(1.0, (step + 1) / min(100, 0.05 * self.steps + 1), 2 * (self.steps - step) / self.steps)
 
-    def memory(self, width: int) -> int:
+    def memory(self, width: int, fused: bool = True) -> int:
         """Bytes, roughly: weights with their gradients, Adam's state and a checkpoint's copies, and one batch."""
         relations = (self.tau + 1) * self.latents * (SLOTS if self.topk else self.latents) * (self.alpha > 0)
         per_token = self.latents * (8 if self.topk else 8 * (self.tau + 3)) + 32 * width
+        if self.alpha and not fused:  # the plain noise term holds every slot of every lag, and a dense e
+            per_token += 32 * (self.tau + 1) * self.topk * SLOTS + 16 * self.latents
         return 40 * (2 * self.latents * width + relations) + self.batch_size * per_token

@@ -86,7 +86,7 @@ class _Problem:
         self.settled = min(0.95, (1 + float(moments.pairs[-1] / moments.pairs[0])) / 2)
         self.lags = torch.arange(moments.tau + 1, device=device)
 
-    def penalty(self, target: Tensor, source: Tensor, lag: Tensor) -> Tensor:
+    def penalty(self, target: Tensor, source: Tensor, lag: Tensor | int) -> Tensor:
         """In the units of the Gram matrix, which is N times the covariance."""
         level = self.by_lag[lag] + COINCIDENCES * self.rarity[target] * self.rarity[source]
         return level.mul_(self.moments.usage.tokens * self.sd[target] * self.sd[source])
@@ -131,7 +131,7 @@ class _Problem:
         best_column = torch.zeros_like(best, dtype=torch.int64)
         for rows, block, score in self._gradients(sets, targets):
             target, source = targets[rows, None], torch.arange(block.start, block.stop, device=device)
-            for at in self.lags:
+            for at in range(self.moments.tau + 1):
                 score[:, at].abs_().div_(self.penalty(target, source, at))
             score[:, 0] *= (self.order[source] < self.order[target]) & (self.sources == "all")
             inside = (

@@ -45,7 +45,7 @@ def check_shape(settings: TrainSettings, latents: int, width: int, device: torch
     if not settings.sae:
         if settings.topk > latents:
             raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower it, or raise --latents.")
-        needed = max(needed, Plan.of(settings, latents, width, 1).memory(width))
+        needed = max(needed, Plan.of(settings, latents, width, 1).memory(width, fused=device.type == "cpu"))
         remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
     room.need_memory(needed + (1 << 29), remedy, devices.memory(device))
 
@@ -131,7 +131,7 @@ class Fitting:
 
     def frozen(self, identity: dict[str, Any], dictionary: Dictionary, neuronpedia: str | None) -> None:
         training, held_out = self._encode(dictionary.to(self.device))
-        explained = encoding.explained_variances(held_out)[0]
+        explained = encoding.quality(held_out).explained_variance  # now, so that a wrong SAE shows before the refit
         progress.note(f"The SAE explains {explained:.1%} of the variance of this store's held-out tokens.")
         if explained < LOW_EXPLAINED_VARIANCE:
             progress.warn(
