@@ -1,11 +1,15 @@
-"""Where tensors live, and how many tokens suit a pass there."""
+"""Where tensors live, and how a forward pass runs best there."""
 
+import ctypes
 import os
+import platform
 import re
 
 import torch
 
 from tempsae.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def choose(name: str | None) -> torch.device:
@@ -32,3 +36,11 @@ def memory(device: torch.device) -> int | None:
 def batch_tokens(device: torch.device) -> int:
     """For a forward pass. On a CPU larger batches are no faster, and their buffers fragment the heap."""
     return 1024 if device.type == "cpu" else 8192
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a forward pass's buffers. Returning them after each block costs a tenth of a CPU's speed."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -42,6 +42,8 @@ class LanguageModel:
         network = self._load(AutoModelForCausalLM, dtype=getattr(torch, self.site.dtype))
         if hub.is_folder(self.site.model) and hub.revision(self.site.model) != self.site.revision:
             raise InputError(f"The weights in {self.site.model} have changed since extraction. Restore them.")
+        if self.device.type == "cpu":
+            devices.keep_freed_memory()
         return network.to(self.device).eval().requires_grad_(False)
 
     def loaded(self) -> Self:

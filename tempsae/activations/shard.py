@@ -34,12 +34,9 @@ class Shard:
         for name in header.keys() - {"offsets", "documents", "__metadata__"}:
             entry = header[name]
             if entry["dtype"] not in _TYPES or entry["shape"][:1] != [offsets[-1]]:
-                raise files.damaged(self._path, f"its {name!r} is not one row for each token")
-            self._layout[name] = (
-                8 + size + entry["data_offsets"][0],
-                np.dtype(_TYPES[entry["dtype"]]),
-                entry["shape"][1:],
-            )
+                raise files.damaged(self._path, f"its {name!r} has the wrong type or number of rows")
+            offset = 8 + size + entry["data_offsets"][0]
+            self._layout[name] = offset, np.dtype(_TYPES[entry["dtype"]]), entry["shape"][1:]
         return offsets, documents
 
     def require_like(self, other: "Shard", width: int) -> None:
