@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from tempsae.activations.batch import Batch
 from tempsae.model import rows
@@ -29,8 +30,7 @@ class Gradient(NamedTuple):
         if ranks.size == 1:
             return self
         n = len(self.starts) - 1
-        total = torch.zeros(n, self.table.shape[1])
-        spread(_add_up, n, *self, total)
+        total = embedding_bag(self.tokens, self.table, self.starts[:-1], mode="sum", per_sample_weights=self.weights)
         return type(self)(torch.arange(n + 1), torch.arange(n), torch.ones(n), ranks.sum(total))
 
 
@@ -119,20 +119,6 @@ def _by_feature(indices: np.ndarray, z: np.ndarray, slope: np.ndarray, n: int) -
                 tokens[place], values[place], slopes[place] = t, z[t, a], slope[t, a]
                 totals[j] += slope[t, a]
     return starts, tokens, values, slopes, totals
-
-
-@kernel
-def _add_up(
-    start: int,
-    stop: int,
-    starts: np.ndarray,
-    tokens: np.ndarray,
-    weights: np.ndarray,
-    table: np.ndarray,
-    total: np.ndarray,
-) -> None:
-    for j in range(start, stop):
-        _add_rows(total[j], table, tokens[starts[j] : starts[j + 1]], weights[starts[j] : starts[j + 1]])
 
 
 @kernel
