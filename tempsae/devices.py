@@ -4,11 +4,15 @@ import ctypes
 import os
 import platform
 import re
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tempsae.errors import InputError
 
+CPU = torch.device("cpu")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
@@ -18,7 +22,7 @@ def choose(name: str | None) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise InputError(f"--device must be cpu, cuda or cuda:N, not {name!r}.")
     if name == "cpu":
-        return torch.device("cpu")
+        return CPU
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(
@@ -31,6 +35,18 @@ def choose(name: str | None) -> torch.device:
 def memory(device: torch.device) -> int | None:
     """A GPU's memory, or None for the CPU."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the CPU to a GPU it goes through pinned memory, so the host does not wait."""
+    if tensor.is_cpu and device.type != "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Within it, a GPU's dense products run in bfloat16."""
+    return nullcontext() if device.type == "cpu" else torch.autocast(device.type, torch.bfloat16)
 
 
 def batch_tokens(device: torch.device) -> int:

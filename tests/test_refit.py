@@ -8,16 +8,16 @@ import torch
 from scipy import optimize, sparse
 
 from tempsae.analysis.ranking import top_edges
+from tempsae.devices import CPU
 from tempsae.fit import gathering, lasso, moments
 from tempsae.fit.lag_sums import add_lag_sums, add_lag_sums_plain
-from tempsae.fit.moments import Columns, Moments
+from tempsae.fit.moments import Moments
 from tempsae.fit.refit import COINCIDENCES, refit
-from tempsae.fit.row_products import RowProducts
+from tempsae.fit.row_products import Columns, add_row_products, add_row_products_plain
 from tempsae.model.codes import Codes
 from tempsae.model.relations import Edges
 from tempsae.settings.reading import AggregateSettings
 
-CPU = torch.device("cpu")
 N, TAU = 24, 5
 
 
@@ -188,13 +188,22 @@ def test_lag_sums_of_wide_codes_take_a_few_lags_at_a_time():
     torch.testing.assert_close(fast, plain)
 
 
+@pytest.mark.parametrize("borders", [True, False])
+def test_row_products_match_their_twin(borders):
+    groups = [some_columns(), some_columns(width=4)]
+    fast, plain = ([torch.ones(7, width, width) for width in (30, 4)] for _ in range(2))
+    add_row_products(fast, groups, short_sequences(count=60), TAU, borders)
+    add_row_products_plain(plain, groups, short_sequences(count=60), TAU, borders)
+    assert all((gram != 1).any() for gram in plain)
+    torch.testing.assert_close(fast, plain)
+
+
 def test_gram_kernels_match_their_twins():
     torch.manual_seed(0)
-    columns, borders = some_columns(), RowProducts(short_sequences(count=60), TAU, borders=True)
+    columns = some_columns()
     table, rows = torch.rand(N, TAU + 1, N), torch.rand(TAU + 1, TAU + 1)
     means = (torch.rand(7, 30), torch.rand(7, 30, TAU + 1), rows + rows.T, columns.lag)
     for fast, plain, arguments in [
-        (borders.add, borders.add_plain, (columns.source, columns.lag)),
         (gathering.gather, gathering.gather_plain, (table, columns.source, columns.lag)),
         (gathering.centre, gathering.centre_plain, means),
     ]:
@@ -215,3 +224,21 @@ def test_coordinate_descent_matches_its_twin():
     lasso.descend_plain(x.mT @ x, penalty, plain)
     assert plain[:, 1:].any() and not plain[:, 4].any()
     torch.testing.assert_close(fast, plain, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("descend", [lasso.descend, lasso.descend_plain])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_lasso_is_optimal_on_awkward_columns(descend, seed):
+    """Strongly correlated, of very different sizes, one a copy, one empty, and from a start that is all wrong."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(6, 400, 60, generator=generator).cumsum(2).flip(2)
+    x[:, :, 7], x[:, :, 9] = x[:, :, 1], 0
+    x *= 10 ** torch.empty(6, 1, 60).uniform_(-2, 2, generator=generator)
+    gram, size = x.mT @ x, x.norm(dim=1)
+    penalty = (0.02 * size * size[:, :1]).index_fill(1, torch.tensor([0, 2, 9]), torch.inf)
+    u = -size[:, :1] / size.where(size > 0, 1)
+    descend(gram, penalty, u)
+    share = (lasso.correlations(gram.double(), u.double()) / penalty)[:, 1:]
+    assert (u[:, 0] == -1).all() and not u[:, [2, 9]].any() and u[:, 1:].any(1).all()
+    assert share.abs().max() < 1.005
+    assert ((share - u[:, 1:].sign()) * (u[:, 1:] != 0)).abs().max() < 0.005

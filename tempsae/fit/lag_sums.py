@@ -10,6 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from tempsae import devices
 from tempsae.model.codes import Codes
 from tempsae.model.threads import kernel, spread
 
@@ -30,7 +31,7 @@ def add_lag_sums(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: i
 def add_lag_sums_plain(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: int = 1) -> None:
     for piece, own_piece in zip(codes.pieces(4096), replace(codes, z=own).pieces(4096), strict=True):
         z, series = dense(piece, sums.device), dense(own_piece, sums.device)
-        reach = torch.from_numpy(piece.remaining if direction > 0 else piece.position).to(sums.device)
+        reach = devices.send(torch.from_numpy(piece.remaining if direction > 0 else piece.position), sums.device)
         for delta in range(sums.shape[1]):
             sums[:, delta] += (series * (reach >= delta)[:, None]).T @ z.roll(-direction * delta, 0)
 
@@ -38,7 +39,7 @@ def add_lag_sums_plain(sums: Tensor, own: sparse.csr_array, codes: Codes, direct
 def dense(codes: Codes, device: torch.device) -> Tensor:
     """[N, n], with only the non-zeros sent to the device."""
     entries = codes.z.tocoo()
-    row, column, value = (torch.from_numpy(part).to(device) for part in (entries.row, entries.col, entries.data))
+    row, column, value = (devices.send(torch.from_numpy(part), device) for part in (*entries.coords, entries.data))
     return torch.zeros(codes.z.shape, device=device).index_put_((row, column), value)
 
 

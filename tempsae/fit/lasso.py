@@ -1,16 +1,21 @@
-"""Many small lassos at once, by coordinate descent on their Gram matrices.
+"""Many small lassos at once, from their Gram matrices.
 
 Each minimises u^T G u / 2 + sum_a penalty[a] |u[a]| with u[0] fixed at -1: column 0 is the target, and the
 rest of u are its weights. An infinite penalty holds a weight at 0.
+
+A CPU runs coordinate descent. That would launch a GPU kernel for each coordinate, so the plain twin moves them all
+at once, by proximal gradient steps with momentum.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tempsae.model.threads import kernel, spread
 
 SWEEPS = 2000
 TOLERANCE = 1e-3  # on a sweep's largest change of gradient, as a share of the penalty
+_STEPS = 10  # of the plain twin, count as a sweep
 
 
 def descend(gram: Tensor, penalty: Tensor, u: Tensor) -> None:
@@ -22,15 +27,25 @@ def descend(gram: Tensor, penalty: Tensor, u: Tensor) -> None:
 
 
 def descend_plain(gram: Tensor, penalty: Tensor, u: Tensor) -> None:
-    curvature = gram.diagonal(dim1=1, dim2=2).clamp(min=1e-30)
+    # At unit curvature, a row's sum of sizes bounds the curvature of any joint move, so its inverse is a safe step.
+    free = penalty.isfinite()
+    free[:, 0] = False
+    scale = gram.diagonal(dim1=1, dim2=2).clamp(min=1e-30).rsqrt()
+    bound = (gram.abs() @ (scale * free)[:, :, None])[:, :, 0] / scale
+    step = torch.where(free, 1 / bound.clamp(min=1e-30), 0)
+    high = torch.where(free, penalty * step, 0)
+    u[:, 1:] *= free[:, 1:]
+    low, ahead, age = -high, u.clone(), torch.zeros_like(u[:, :1])
     for _ in range(SWEEPS):
-        before, pull = u.clone(), correlations(gram, u)
-        for a in range(1, u.shape[1]):
-            free = pull[:, a] + curvature[:, a] * u[:, a]
-            new = free.sign() * (free.abs() - penalty[:, a]).clamp(min=0) / curvature[:, a]
-            pull -= gram[:, a] * (new - u[:, a])[:, None]
-            u[:, a] = new
-        if ((u - before).abs() * curvature / penalty).max() < TOLERANCE:
+        for _ in range(_STEPS):
+            moved = ahead.addcmul(step, correlations(gram, ahead))
+            new = moved - moved.clamp(low, high)
+            descent, travel = new - ahead, new - u
+            # A problem loses its momentum when that carries it uphill.
+            age = (age + 1) * ((descent * bound * travel).sum(1, keepdim=True) > 0)
+            ahead = new.addcmul(age / (age + 3), travel)
+            u.copy_(new)
+        if (descent.abs() <= TOLERANCE * high).all():
             return
 
 

@@ -5,7 +5,7 @@ same sequence, and zero elsewhere. Target i is the column (i, 0).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from tempsae.activations.sequences import groups as runs_of
 from tempsae.artifacts import room
 from tempsae.fit import gathering
 from tempsae.fit.lag_sums import add_lag_sums
-from tempsae.fit.row_products import RowProducts
+from tempsae.fit.row_products import Columns, add_row_products
 from tempsae.model.codes import Codes
 from tempsae.model.relations import Edges, Usage
 from tempsae.ranks import ALONE, Ranks
@@ -27,14 +27,6 @@ DIRECT_WORK = 1e8  # operations
 GRAM_BYTES = 2 << 30
 BLOCK_BYTES = 1 << 29
 SLAB_BYTES = 24 << 20  # small enough to stay in the cache
-
-
-@dataclass(frozen=True)
-class Columns:
-    """For each of some targets, W columns of the regression. Both tensors are [targets, W]."""
-
-    source: Tensor
-    lag: Tensor
 
 
 def _table_bytes(n: int, tau: int, device: torch.device) -> int:
@@ -142,9 +134,7 @@ class Moments:
         grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
         # With the lag sums at hand, take the border rows from them. Without, add up the regression's own rows.
         for codes in self._chunks:
-            products = RowProducts(codes, self.tau, borders=self._table is not None)
-            for group, gram in zip(groups, grams, strict=True):
-                products.add(gram, group.source, group.lag)
+            add_row_products(grams, groups, codes, self.tau, borders=self._table is not None)
         for group, gram in zip(groups, grams, strict=True):
             self._ranks.sum(gram)
             if self._table is not None:

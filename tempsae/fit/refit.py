@@ -21,7 +21,8 @@ from torch.nn.functional import embedding_bag
 from tempsae import progress
 from tempsae.errors import TempsaeError
 from tempsae.fit import lasso
-from tempsae.fit.moments import Columns, Moments
+from tempsae.fit.moments import Moments
+from tempsae.fit.row_products import Columns
 from tempsae.model.relations import Edges, Relations
 from tempsae.model.rows import top_indices
 

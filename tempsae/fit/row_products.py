@@ -5,52 +5,69 @@ row t only where that token exists and is used. The others are border rows: mask
 positions after each sequence's end. They are few, and adding them makes a gathered Gram matrix exact.
 """
 
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tempsae import devices
 from tempsae.fit.lag_sums import dense
 from tempsae.model.codes import Codes
 from tempsae.model.threads import kernel, spread
 
+_CELLS = 1 << 24  # of gathered columns at a time
 
-class RowProducts:
-    def __init__(self, codes: Codes, tau: int, borders: bool) -> None:
-        self._codes, self._tau, self._borders = codes, tau, borders
 
-    @cached_property
-    def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        """These rows' matrix by column, as starts [lag, feature], rows and values, and its height."""
-        z, rows = self._codes.z, _rows(self._codes, self._tau, self._borders)
-        ends = np.cumsum((rows >= 0) @ np.diff(z.indptr).astype(np.int64))
-        starts = np.zeros((len(rows), z.shape[1] + 1), np.int64)
-        starts[1:, 0] = ends[:-1]
-        found, values = np.empty(ends[-1], np.uint32), np.empty(ends[-1], np.float32)
-        spread(_sort, len(rows), z.indptr, z.indices, z.data, rows, starts, found, values)
-        return starts, found, values, int(rows.max()) + 1
+@dataclass(frozen=True)
+class Columns:
+    """For each of some targets, W columns of the regression. Both tensors are [targets, W]."""
 
-    def add(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
-        """Add to [targets, W, W] Gram matrices of the columns (source, lag), where both are [targets, W]."""
-        if not gram.is_cpu or self._codes.crowded:
-            self.add_plain(gram, source, lag)
-            return
-        spread(_add, len(gram), *self._columns, source, lag, gram, pieces=8)
+    source: Tensor
+    lag: Tensor
 
-    def add_plain(self, gram: Tensor, source: Tensor, lag: Tensor) -> None:
-        for piece in self._codes.pieces(8192):
-            rows = _rows(piece, self._tau, self._borders)
-            lags, tokens = np.nonzero(rows >= 0)
-            before = np.full((self._tau + 1, rows.max(initial=-1) + 1), len(piece))  # a last row of zeros
-            before[lags, rows[lags, tokens]] = tokens
-            z = torch.nn.functional.pad(dense(piece, gram.device), (0, 0, 0, 1)).T.contiguous()
-            token = torch.from_numpy(before).to(gram.device)
-            step = max(1, (1 << 24) // (source.shape[1] * max(1, before.shape[1])))
-            for first in range(0, len(gram), step):
-                part = slice(first, first + step)
-                columns = z[source[part, :, None], token[lag[part]]]
-                gram[part] += columns @ columns.mT
+
+def add_row_products(grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int, borders: bool) -> None:
+    """Add these codes' share to each group's [targets, W, W] Gram matrices."""
+    if not grams[0].is_cpu or codes.crowded:
+        add_row_products_plain(grams, groups, codes, tau, borders)
+        return
+    by_column = _by_column(codes, tau, borders)
+    for gram, group in zip(grams, groups, strict=True):
+        spread(_add, len(gram), *by_column, group.source, group.lag, gram, pieces=8)
+
+
+def add_row_products_plain(
+    grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int, borders: bool
+) -> None:
+    device = grams[0].device
+    cells = _CELLS if device.type == "cpu" else 16 * _CELLS  # a GPU needs more work to each launch
+    for piece in codes.pieces(8192):
+        rows = _rows(piece, tau, borders)
+        lags, tokens = np.nonzero(rows >= 0)
+        before = np.full((tau + 1, rows.max(initial=-1) + 1), len(piece))  # a last row of zeros
+        before[lags, rows[lags, tokens]] = tokens
+        z = torch.nn.functional.pad(dense(piece, device), (0, 0, 0, 1)).T.contiguous()
+        token = devices.send(torch.from_numpy(before), device)
+        for gram, group in zip(grams, groups, strict=True):
+            step = max(1, cells // (gram.shape[1] * max(1, before.shape[1])))
+            for part, source, lag in zip(
+                gram.split(step), group.source.split(step), group.lag.split(step), strict=True
+            ):
+                columns = z[source[:, :, None], token[lag]]
+                part.baddbmm_(columns, columns.mT)
+
+
+def _by_column(codes: Codes, tau: int, borders: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """These rows' matrix by column, as starts [lag, feature], rows and values, and its height."""
+    z, rows = codes.z, _rows(codes, tau, borders)
+    ends = np.cumsum((rows >= 0) @ np.diff(z.indptr).astype(np.int64))
+    starts = np.zeros((len(rows), z.shape[1] + 1), np.int64)
+    starts[1:, 0] = ends[:-1]
+    found, values = np.empty(ends[-1], np.uint32), np.empty(ends[-1], np.float32)
+    spread(_sort, len(rows), z.indptr, z.indices, z.data, rows, starts, found, values)
+    return starts, found, values, int(rows.max()) + 1
 
 
 def _rows(codes: Codes, tau: int, borders: bool) -> np.ndarray:
