@@ -99,7 +99,7 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
     floor, started = _Floor(store.width, device), clock()
     reconstruct = train(tokens, floor)
     seconds = clock() - started - floor.seconds
-    held_out = store.read(first_tokens(store, parts.held_out, 8192)).to(device)
+    held_out = store.read(first_tokens(store, parts.held_out, 8192), device)
     with torch.no_grad():
         x = held_out.activations[held_out.mask]
         explained = 1 - (x - reconstruct(x)).square().sum() / (x - x.mean(0)).square().sum()

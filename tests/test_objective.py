@@ -11,12 +11,12 @@ from tempsae.model.objective import Objective
 WIDTH, TAU = 13, 4
 
 
-def batch_of(lengths, device="cpu"):
+def batch_of(lengths):
     generator = torch.Generator().manual_seed(1)
     position = torch.cat([torch.arange(length) for length in lengths])
     x = 5 + 3 * torch.randn(len(position), WIDTH, generator=generator)
     mask = torch.rand(len(position), generator=generator) > 0.15
-    return Batch(x, mask, position, position * 0, position * 0).to(torch.device(device))
+    return Batch(x, mask, position, position * 0, position * 0)
 
 
 def random_objective(n, k):

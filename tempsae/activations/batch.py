@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tempsae import devices
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -28,9 +30,5 @@ class Batch:
     def __len__(self) -> int:
         return len(self.mask)
 
-    def pinned(self) -> Self:
-        return type(self)(*(getattr(self, field.name).pin_memory() for field in fields(self)))
-
     def to(self, device: torch.device) -> Self:
-        ahead = device.type == "cuda"
-        return type(self)(*(getattr(self, field.name).to(device, non_blocking=ahead) for field in fields(self)))
+        return type(self)(*(devices.send(getattr(self, field.name), device) for field in fields(self)))

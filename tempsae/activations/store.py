@@ -1,7 +1,8 @@
 """Reading a store: `store.json`, one `part-I.json` for each writer, and the shards that those list."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.activations.batch import Batch
 from tempsae.activations.language_model import LanguageModel
 from tempsae.activations.shard import Shard
@@ -75,11 +76,14 @@ class Store:
     @cached_property
     def index(self) -> Index:
         columns = []
-        for number, shard in enumerate(self._shards):
-            progress.step("Checking the store", number + 1, len(self._shards))
-            offsets, document = shard.open()
-            shard.require_like(self._shards[0], self.width)
-            columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
+        pool = ThreadPoolExecutor(torch.get_num_threads())
+        try:
+            for number, (offsets, document) in enumerate(pool.map(Shard.open, self._shards)):
+                progress.step("Checking the store", number + 1, len(self._shards))
+                self._shards[number].require_like(self._shards[0], self.width)
+                columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
+        finally:
+            pool.shutdown(cancel_futures=True)
         table = np.concatenate(columns, axis=1)
         return Index(*table[:, np.argsort(table[3], kind="stable")])
 
@@ -98,13 +102,14 @@ class Store:
         length = self.index.length[ids]
         return np.split(ids, np.flatnonzero(np.diff((np.cumsum(length) - length) // tokens)) + 1)
 
-    def read(self, ids: np.ndarray) -> Batch:
-        """The sequences `ids`, in that order."""
+    def read(self, ids: np.ndarray, device: torch.device = devices.CPU) -> Batch:
+        """The sequences `ids`, in that order. They travel to the device as stored, and are widened there."""
         columns, position, document = self._columns(ids)
-        activations = columns["activations"].float()
+        stored = Batch(columns["activations"], columns["mask"], position, columns["tokens"].long(), document).to(device)
+        activations = stored.activations.float()
         if "scale" in columns and (columns["scale"] != 1).any():
-            activations *= columns["scale"][:, None]
-        return Batch(activations, columns["mask"], position, columns["tokens"].long(), document)
+            activations *= devices.send(columns["scale"], device)[:, None]
+        return replace(stored, activations=activations)
 
     def _columns(self, ids: np.ndarray) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The shards' per-token tensors for these sequences, and each token's position and document."""
@@ -127,8 +132,8 @@ class LiveStore(Store):
         super().__init__(location)
         self._model = model
 
-    def read(self, ids: np.ndarray) -> Batch:
+    def read(self, ids: np.ndarray, device: torch.device = devices.CPU) -> Batch:
         tokens = self._columns(ids)[0]["tokens"].numpy()
         sequences = np.split(tokens, np.cumsum(self.index.length[ids])[:-1])
         assert self.cutoff is not None
-        return self._model.batch(sequences, self.index.document[ids].tolist(), self.cutoff)
+        return self._model.batch(sequences, self.index.document[ids].tolist(), self.cutoff).to(device)

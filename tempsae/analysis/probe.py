@@ -85,8 +85,8 @@ def _matching_store(site: Site, settings: ProbeSettings) -> Store:
 
 
 def _from_store(store: Store, settings: ProbeSettings) -> Iterator[Batch]:
-    ids = np.arange(len(store))[: settings.prompts]
-    return map(store.read, store.grouped(ids, devices.batch_tokens(devices.choose(settings.device))))
+    ids, device = np.arange(len(store))[: settings.prompts], devices.choose(settings.device)
+    return (store.read(group, device) for group in store.grouped(ids, devices.batch_tokens(device)))
 
 
 def _from_text(run: Run, site: Site, settings: ProbeSettings) -> Iterator[Batch]:
@@ -107,5 +107,5 @@ def _from_text(run: Run, site: Site, settings: ProbeSettings) -> Iterator[Batch]
 
 def _encoded(run: Run, settings: ProbeSettings, batches: Iterable[Batch]) -> Iterator[Codes]:
     dictionary = run.dictionary.to(devices.choose(settings.device))
-    pieces = (Codes.of(batch.to(dictionary.device), dictionary) for batch in batches)
+    pieces = (Codes.of(batch, dictionary) for batch in batches)
     return map(Codes.joined, groups(pieces, len, _CHUNK_TOKENS))

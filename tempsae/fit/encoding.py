@@ -40,7 +40,6 @@ def write_chunk(path: Path, dictionary: Dictionary, batches: Iterable[Batch], sc
     pieces = []
     sums = torch.zeros(2, dictionary.width + 3, dtype=torch.float64, device=dictionary.device)
     for batch in batches:
-        batch = batch.to(dictionary.device)
         row, feature, value = active = dictionary.active(batch.activations)
         pieces.append(Codes.of_active(batch, active, dictionary.features))
         if scored:
@@ -63,7 +62,8 @@ def write_codes(
     total, done = int(store.index.length[ids].sum()), 0
     for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
         if number % ranks.size == ranks.rank and not path.exists():
-            write_chunk(path, dictionary, map(store.read, store.grouped(chunk, batch_tokens)), part == "held-out")
+            batches = (store.read(group, dictionary.device) for group in store.grouped(chunk, batch_tokens))
+            write_chunk(path, dictionary, batches, part == "held-out")
         done += int(store.index.length[chunk].sum())
         progress.step(f"Encoding {part} tokens", done, total)
     ranks.wait()

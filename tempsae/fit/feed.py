@@ -43,29 +43,29 @@ class Feed:
     def _read(self, step: int) -> Batch:
         everyone = self.sequences(step)
         if len(mine := everyone[self._ranks.rank :: self._ranks.size]):
-            return self._store.read(mine)
-        idle = self._store.read(everyone[:1])  # this rank must still take part in the step
+            return self._store.read(mine, self._device)
+        idle = self._store.read(everyone[:1], self._device)  # this rank must still take part in the step
         return replace(idle, mask=torch.zeros_like(idle.mask))
 
     def batches(self, first_step: int) -> Iterator[Batch]:
-        """This rank's share of each step. For a GPU, the next is read and pinned during the current one."""
+        """This rank's share of each step. For a GPU, the next is read and sent during the current one."""
         steps, device = range(first_step, self._plan.steps), self._device
         if device.type == "cpu" or isinstance(self._store, LiveStore):  # reading is itself work for the device
             yield from map(self._read, steps)
             return
 
         def prepare(step: int) -> Batch:
-            with torch.cuda.device(device):
-                return self._read(step).pinned()
+            torch.get_device_module(device).set_device(device)  # or pinning would open a context on the first GPU
+            return self._read(step)
 
         with ThreadPoolExecutor(1) as reader:
             ahead = reader.submit(prepare, first_step)
             for step in steps:
                 batch, ahead = ahead.result(), reader.submit(prepare, step + 1)
-                yield batch.to(device)
+                yield batch
 
     def sample(self, step: int, tokens: int) -> Iterator[Batch]:
         """Random training sequences, the same on every rank."""
         ids = np.random.default_rng([self._plan.seed, 1, step]).permutation(self._ids)
         for group in self._store.grouped(first_tokens(self._store, ids, tokens), 2048):
-            yield self._store.read(group).to(self._device)
+            yield self._store.read(group, self._device)

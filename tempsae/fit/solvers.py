@@ -149,7 +149,7 @@ class Fitting:
         ids = first_tokens(store, self._split.training, settings.tokens or store.tokens)
         groups = store.grouped(ids, max(1024, (1 << 22) // store.width))
         fit = solve(
-            lambda: map(store.read, groups),
+            lambda: (store.read(group, self.device) for group in groups),
             tau=settings.tau,
             latents=self.latents,
             seed=settings.seed,
@@ -171,8 +171,8 @@ class Fitting:
     def _encode(self, dictionary: Dictionary) -> tuple[CodeFiles, CodeFiles]:
         l0: float = dictionary.features if dictionary.dense else dictionary.k
         if not l0:
-            sample = self.store.read(first_tokens(self.store, self._split.held_out, 1024))
-            l0 = 2 ** np.ceil(np.log2(1 + Codes.of(sample.to(dictionary.device), dictionary).z.nnz / len(sample)))
+            sample = self.store.read(first_tokens(self.store, self._split.held_out, 1024), dictionary.device)
+            l0 = 2 ** np.ceil(np.log2(1 + Codes.of(sample, dictionary).z.nnz / len(sample)))
             l0 = min(l0, dictionary.features - 1)
         self._need_disk(l0, 8 * dictionary.features * dictionary.width)
         training, held_out = (

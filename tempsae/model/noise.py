@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tempsae import devices
 from tempsae.model.threads import kernel, spread
 
 
@@ -41,8 +42,9 @@ def sparse_noise_plain(
 def dense_noise(z: Tensor, weight: Tensor, position: Tensor, mask: Tensor) -> Tensor:
     """The same for dense codes [N, n] and matrices [tau + 1, n, n]."""
     e = z
-    for lag, matrix in enumerate(weight.unbind()):
-        e = e - (z.roll(lag, 0) * (position >= lag)[:, None]) @ matrix.T
+    with devices.autocast(z.device):
+        for lag, matrix in enumerate(weight.unbind()):
+            e = e - (z.roll(lag, 0) * (position >= lag)[:, None]) @ matrix.T
     return (e.abs().sum(1) * mask).sum()
 
 

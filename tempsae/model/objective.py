@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tempsae import devices
 from tempsae.activations.batch import Batch
 from tempsae.model import noise, rows
 from tempsae.model.dictionary import Dictionary
@@ -66,8 +67,9 @@ class Objective(nn.Module):
     def autoencode(self, u: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The codes' features and values, [N, k] and zero at masked tokens, and their decoding without b_dec."""
         if not self.k:
-            z = nn.functional.linear(u, self.W_enc, self.b_enc) * mask[:, None]
-            return torch.arange(z.shape[1], device=z.device).expand_as(z), z, z @ self.W_dec
+            with devices.autocast(u.device):
+                z = nn.functional.linear(u, self.W_enc, self.b_enc).to(u.dtype) * mask[:, None]
+                return torch.arange(z.shape[1], device=z.device).expand_as(z), z, (z @ self.W_dec).to(u.dtype)
         values, indices = rows.TopK.apply(u, self.W_enc, self.b_enc, self.k)
         z = values.relu() * mask[:, None]
         return indices, z, rows.Decode.apply(indices, z, self.W_dec)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, linear
 
+from tempsae import devices
 from tempsae.model.threads import kernel, spread
 
 _LANES = 128
@@ -106,7 +107,7 @@ def sample(indices: Tensor, x: Tensor, table: Tensor) -> Tensor:
 
 
 def sample_plain(indices: Tensor, x: Tensor, table: Tensor) -> Tensor:
-    with _autocast(x):
+    with devices.autocast(x.device):
         return (x @ table.T).gather(1, indices).float()
 
 
@@ -122,14 +123,10 @@ def _sample(start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np
             out[t, a] = total
 
 
-def _autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda)
-
-
 def _pre_activations(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
     """x weight^T + bias. On a CPU it comes in pieces that share one buffer, since fresh pages are slow to touch."""
     if not x.is_cpu:
-        with _autocast(x):
+        with devices.autocast(x.device):
             pre = linear(x, weight, bias)
         yield pre
         return
