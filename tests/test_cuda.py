@@ -1,11 +1,18 @@
-"""The CUDA path against the CPU's."""
+"""The GPU's path against the CPU's. With no CUDA device these tests skip, and the first runs them on a stand-in."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 
 import tempsae
+from tempsae import devices
 from tempsae.activations.split import split
+from tempsae.fit import journal, moments
 from tempsae.fit.feed import Feed
 from tempsae.fit.joint import Trainer
 from tempsae.fit.moments import Moments
@@ -13,58 +20,136 @@ from tempsae.fit.plan import Plan
 from tempsae.fit.refit import refit
 from tempsae.ranks import ALONE
 from tempsae.settings.fitting import TrainSettings
+from tests import tiny
 from tests.test_refit import TAU, N, short_sequences, weights_of
+from tests.test_square_solver import planted
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
-SMALL = {"latents": 32, "topk": 4, "tau": 8, "tokens": "100k"}
-
-
-def test_a_step_reads_no_value_back_from_its_device():
-    """Tensors on the meta device have no values, so any host sync or stray CPU tensor raises."""
-    from tests.test_objective import batch_of, random_objective
-
-    model, batch = random_objective(37, 5).to("meta"), batch_of([9, 17], "meta")
-    model(batch, batch.mask.sum()).total(0.1, 0.01, 0.01).backward()
-    model.constrain()
-    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+STAND_IN = "TEMPSAE_STAND_IN" in os.environ
+SMALL = {"latents": 32, "topk": 4, "tau": 8, "tokens": "40k"}
 
 
-@needs_cuda
-def test_a_cuda_step_never_syncs(array_store):
-    store, device = tempsae.open_store(array_store), torch.device("cuda", 0)
-    plan = Plan.of(TrainSettings("store", **SMALL), 32, store.width, store.tokens)
-    feed = Feed(store, split(store).training, plan, device, ALONE)
-    trainer = Trainer(plan, store.width, feed, device, ALONE)
-    next(trainer.run())
-    batch = next(feed.batches(1))
+@pytest.mark.skipif(STAND_IN, reason="this is the run that it starts")
+def test_these_pass_on_a_stand_in_device():
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-n", "0", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, env=os.environ | {"TEMPSAE_STAND_IN": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0 and " 1 skipped" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    """The device that the name `cuda` stands for."""
+    if not STAND_IN:
+        if not torch.cuda.is_available():
+            pytest.skip("PyTorch sees no CUDA device")
+        yield torch.device("cuda", 0)
+        return
+    from tests import stand_in
+
+    device = stand_in.install()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "choose", lambda name: device if name == "cuda" else devices.CPU)
+        yield device
+
+
+@contextmanager
+def never_waiting():
+    if STAND_IN:
+        from tests.stand_in import counts
+
+        counts.clear()
+        yield
+        assert counts["operations"] and not counts["waits"]
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
-        terms = trainer.take_step(batch)
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert terms.reconstruction.isfinite() and trainer.model.W_enc.dtype == torch.float32
 
 
-@needs_cuda
-def test_the_refit_matches():
-    cpu, cuda = (refit(Moments([short_sequences()], N, TAU, torch.device(name)), 0.02) for name in ("cpu", "cuda"))
+def on_both(command, folder, *arguments, **options):
+    return [command(*arguments, out=folder / name, device=name, **options) for name in ("cpu", "cuda")]
+
+
+@pytest.mark.parametrize("changes", [{}, {"alpha": 0}, {"topk": 0}])
+def test_a_step_never_waits(gpu, array_store, changes):
+    store = tempsae.open_store(array_store)
+    plan = Plan.of(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
+    trainer = Trainer(plan, store.width, feed := Feed(store, split(store).training, plan, gpu, ALONE), gpu, ALONE)
+    next(trainer.run())
+    with never_waiting():
+        terms = trainer.take_step(next(feed.batches(1)))
+    assert terms.reconstruction.isfinite()
+    assert {tensor.dtype for tensor in trainer.state().values() if tensor.is_floating_point()} == {torch.float32}
+
+
+def test_a_batch_arrives_without_a_wait(gpu, text_store):
+    store, ids = tempsae.open_store(text_store), np.arange(20)
+    with never_waiting():
+        sent = store.read(ids, gpu)
+    assert sent.activations.device == gpu
+    torch.testing.assert_close(vars(sent.to(devices.CPU)), vars(store.read(ids)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("route", ["whole", "in blocks", "direct"])
+def test_the_refit_matches(gpu, monkeypatch, route):
+    monkeypatch.setattr(Moments, "prefers_direct", lambda *_: route == "direct")
+    if route != "whole":
+        monkeypatch.setattr(moments, "_table_bytes", lambda *_: 0)
+        monkeypatch.setattr(moments, "BLOCK_BYTES", 8000)
+    cpu, cuda = (refit(Moments([short_sequences()], N, TAU, device), 0.02) for device in (devices.CPU, gpu))
     np.testing.assert_allclose(weights_of(cuda), weights_of(cpu), atol=1e-3)
 
 
-@needs_cuda
-def test_training_reaches_the_same_quality(tmp_path, array_store):
-    cpu, cuda = (tempsae.train(array_store, out=tmp_path / name, device=name, **SMALL) for name in ("cpu", "cuda"))
+@pytest.mark.parametrize("changes", [{}, {"topk": 0, "latents": 8, "tau": 2, "refit": False}])
+def test_training_reaches_the_same_quality(gpu, tmp_path, array_store, changes):
+    cpu, cuda = on_both(tempsae.train, tmp_path, array_store, **SMALL | changes)
     assert cuda.explained_variance == pytest.approx(cpu.explained_variance, abs=0.02)
 
 
-@needs_cuda
-def test_extraction_and_analysis_match(tmp_path, tiny_model, text_file, text_run):
-    stores = [
-        tempsae.extract(model=tiny_model, data=text_file, tokens=2000, out=tmp_path / name, device=name).path
-        for name in ("cpu", "cuda")
-    ]
-    for one, other in zip(*map(tempsae.open_store, stores), strict=True):
+def test_a_stream_is_interrupted_and_resumes(gpu, tmp_path, tiny_model, text_file, monkeypatch):
+    options = SMALL | {"model": tiny_model, "data": text_file, "context": 32, "tokens": 4000, "checkpoint_every": 5}
+    save = journal._save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(journal, "_save", save_and_stop)
+        tempsae.train(out=tmp_path / "cuda", device="cuda", **options)
+    cpu, cuda = on_both(tempsae.train, tmp_path, **options)
+    assert cuda.resumed_from_step == 5
+    assert cuda.explained_variance == pytest.approx(cpu.explained_variance, abs=0.02)
+
+
+def test_a_pretrained_sae_gets_the_same_relations(gpu, tmp_path, text_store, text_run):
+    sae = tempsae.export(text_run, out=tmp_path / "sae").path
+    cpu, cuda = (tempsae.load(run.path) for run in on_both(tempsae.train, tmp_path, text_store, sae=sae, tau=3))
+    assert cpu.B(1).any()
+    torch.testing.assert_close((cuda.M, cuda.B(1), cuda.B(3)), (cpu.M, cpu.B(1), cpu.B(3)), atol=0.02, rtol=0)
+
+
+def test_the_square_solver_matches(gpu, tmp_path):
+    store = tiny.store_of(planted().observed().numpy(), tmp_path)
+    cpu, cuda = (tempsae.load(run.path) for run in on_both(tempsae.train, tmp_path, store, solver="ica", tau=2))
+    assert cpu.M.any()
+    for one, other in ((cuda.M, cpu.M), (cuda.B(1), cpu.B(1))):  # rounding may renumber the features
+        torch.testing.assert_close(*(m.abs().flatten().sort().values for m in (one, other)), atol=0.01, rtol=0)
+
+
+def test_extraction_matches(gpu, tmp_path, tiny_model, text_file):
+    stores = on_both(tempsae.extract, tmp_path, model=tiny_model, data=text_file, tokens=2000)
+    for one, other in zip(*(tempsae.open_store(store.path) for store in stores), strict=True):
         torch.testing.assert_close(one.activations, other.activations, atol=1e-4, rtol=2e-3)
+        assert torch.equal(one.mask, other.mask)
+
+
+@pytest.mark.filterwarnings("ignore:.*made from this text")
+def test_the_analyses_match(gpu, text_run, text_store, text_file):
     cpu, cuda = (tempsae.evaluate(text_run, device=name) for name in ("cpu", "cuda"))
     assert (cuda.r2, cuda.ce_recovered) == pytest.approx((cpu.r2, cpu.ce_recovered), abs=0.01)
+    for source in ({"data": text_file}, {"store": text_store}):
+        cpu, cuda = (tempsae.probe(text_run, top=5, prompts=50, device=name, **source) for name in ("cpu", "cuda"))
+        assert [edge.support for edge in cuda.edges] == pytest.approx([edge.support for edge in cpu.edges], abs=2)
     assert tempsae.intervene(text_run, top=2, device="cuda").tested == 2

@@ -1,0 +1,114 @@
+"""A PyTorch device that computes on the CPU under a GPU's rules, so that the GPU's branches run anywhere.
+
+Its tensors cannot be mixed with the CPU's or read by numpy, autocast lowers its products to bfloat16, and it counts
+operations and waits. It says nothing of CUDA's own kernels, streams or speed. Installing it changes the whole process.
+"""
+
+from collections import Counter
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+NAME = "standin"
+counts = Counter()  # "operations" and "waits"
+aten = torch.ops.aten
+
+_INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # these accept the CPU's indices
+_SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount}
+_libraries = []
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        layout = (held.shape, held.stride(), held.storage_offset())
+        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=held.dtype, device=f"{NAME}:0")
+        tensor.held = held
+        return tensor
+
+    def __repr__(self):
+        return f"OnDevice({self.held})"
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def __tensor_flatten__(self):  # with which Module.to swaps whole parameters
+        return ["held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return OnDevice(inner["held"])
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return _run(operation, *args, **(kwargs or {}))
+
+
+def _run(operation, *args, **kwargs):
+    _check(operation, args, kwargs)
+    leaves = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
+    if "device" in kwargs:
+        kwargs["device"] = "cpu"
+    given = {id(one.held): one for one in tree_leaves((args, kwargs)) if isinstance(one, OnDevice)}
+    plain_args, plain_kwargs = tree_map(lambda one: one.held if isinstance(one, OnDevice) else one, (args, kwargs))
+    result = operation(*plain_args, **plain_kwargs)
+    if leaves or (operation is aten.copy_.default and args[0].is_cpu):
+        counts["waits"] += 1
+        return result.clone() if id(result) in given else result
+
+    def wrapped(one):
+        if not isinstance(one, torch.Tensor):
+            return one
+        if not operation._schema.is_mutable or id(one) not in given:
+            return OnDevice(one)
+        if (changed := given[id(one)]).shape != one.shape or changed.stride() != one.stride():
+            changed.data = OnDevice(one)
+        return changed
+
+    return tree_map(wrapped, result)
+
+
+def _check(operation, args, kwargs):
+    packet, checked = operation.overloadpacket, (args, kwargs)
+    waits = packet in _SIZED_BY_VALUES or torch.Tag.data_dependent_output in operation.tags
+    if packet in _INDEXING:
+        checked = (args[0], args[2:])
+        waits = any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in args[1])
+    if packet is aten.copy_:
+        checked = ()
+        waits = args[1].is_cpu and not (args[2:] and args[2])  # unless it is non_blocking
+    for one in tree_leaves(checked):
+        if isinstance(one, torch.Generator) or (isinstance(one, torch.Tensor) and one.is_cpu and one.dim()):
+            raise RuntimeError(f"{operation} was given both the CPU's and the device's arguments")
+    counts.update(waits=int(waits), operations=int(not operation.is_view and "empty" not in str(packet)))
+
+
+def _lowered(operation):
+    def call(*args):
+        with torch.autocast(NAME, enabled=False):
+            return operation(*(one.bfloat16() if isinstance(one, torch.Tensor) else one for one in args))
+
+    return call
+
+
+class _Backend(_DummyBackendModule):
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
+    def set_device(self, device):
+        assert device == torch.device(NAME, 0)
+
+
+def install():
+    _setup_privateuseone_for_python_backend(NAME, _Backend())
+    torch.autograd.set_multithreading_enabled(False)
+    _libraries[:] = operations, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    rest.fallback(_run, "PrivateUse1")
+    rest.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    operations.impl("copy_", lambda *args: _run(aten.copy_.default, *args), "PrivateUse1")
+    for name in ("linear", "matmul"):
+        operations.impl(name, _lowered(getattr(aten, name).default), "AutocastPrivateUse1")
+    torch.Tensor.pin_memory = torch.Tensor.clone
+    return torch.device(NAME, 0)
