@@ -11,6 +11,7 @@ from torch import Tensor
 
 from benchmarks.measuring import Row, apart, clock, rate, verdict
 from benchmarks.peers import PEERS
+from tempsae import linear
 from tempsae.activations.batch import Batch
 from tempsae.activations.split import first_tokens, split
 from tempsae.activations.store import Store
@@ -29,16 +30,18 @@ _FLOOR_SECONDS = 1.5  # of training between two timings of the floor
 class Trained(NamedTuple):
     rate: float  # tokens a second, with the set-up and the reading of the store
     explained: float  # variance, held out
-    floors: list[float]  # tokens a second of the encoder's product alone, at moments of the run
+    floors: dict[str, list[float]]  # tokens a second of the encoder's product alone, by each call, during the run
 
 
 def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     joint, peak = apart(_train, "tempsae", store, tokens, 0.1, device)
-    flops = fmean(joint.floors) * 2 * Store(store).width * LATENTS
+    flops = max(map(fmean, joint.floors.values())) * 2 * Store(store).width * LATENTS
     remark = f"{flops / 1e9:.0f} GFLOP/s"
     yield Row("stage 1, alpha 0.1", joint.rate, "the dense ceiling", flops / DENSE_FLOP, 80, peak, remark)
     alone, peak = apart(_train, "tempsae", store, tokens, 0.0, device)
-    yield Row("stage 1, alpha 0", alone.rate, "the encoder's product", fmean(alone.floors), 0.65, peak)
+    for call, rates in alone.floors.items():
+        aim = 0.65 if call == "torch.mm" else None
+        yield Row("stage 1, alpha 0", alone.rate, f"the encoder's product, by {call}", fmean(rates), aim, peak)
     for name in PEERS:
         peer, peak = apart(_train, name, store, tokens, 0.0, device)
         quality = verdict(-EXPLAINED_SLACK, alone.explained >= peer.explained - EXPLAINED_SLACK)
@@ -58,14 +61,18 @@ class _Floor:
             for shape in ((BATCH, width), (LATENTS, width), (BATCH, LATENTS))
         )
         self._repeats = 1 if device.type == "cpu" else 200  # a GPU's product takes less time than a wait for it
-        self._products = lambda: [torch.mm(x, weight.T, out=out) for _ in range(self._repeats)]
-        self.rates: list[float] = []
+        self._calls = {"torch.mm": lambda: [torch.mm(x, weight.T, out=out) for _ in range(self._repeats)]}
+        if x.is_cpu and linear.ONEDNN:
+            self._calls["oneDNN"] = lambda: [len(piece) for piece in linear.in_pieces(x, weight, out[0])]
+        self.rates: dict[str, list[float]] = {name: [] for name in self._calls}
         self._due = self.seconds = 0.0
 
+    @torch.no_grad()
     def sample(self) -> None:
         if time.perf_counter() >= self._due:
             started = clock()
-            self.rates.append(rate(self._products, self._repeats * BATCH, seconds=0.1))
+            for name, call in self._calls.items():
+                self.rates[name].append(rate(call, self._repeats * BATCH, seconds=0.1))
             self.seconds += clock() - started
             self._due = clock() + _FLOOR_SECONDS
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tempsae import devices
+from tempsae import devices, linear
 from tempsae.activations import hub
 from tempsae.activations.batch import Batch
 from tempsae.activations.site import Site
@@ -44,6 +44,7 @@ class LanguageModel:
             raise InputError(f"The weights in {self.site.model} have changed since extraction. Restore them.")
         if self.device.type == "cpu":
             devices.keep_freed_memory()
+            linear.use_in(network)
         return network.to(self.device).eval().requires_grad_(False)
 
     def loaded(self) -> Self:

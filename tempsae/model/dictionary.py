@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from tempsae.errors import InputError
+from tempsae.linear import linear
 from tempsae.model import rows
 
 _CELLS = 1 << 23  # of [tokens, n] at a time
@@ -59,7 +60,7 @@ class Dictionary:
         if x.shape[-1] != self.width:
             raise InputError(f"These activations are {x.shape[-1]} wide, and the dictionary reads {self.width}.")
         w = self.weights
-        return torch.nn.functional.linear(x.to(w["b_in"]) - w["b_in"], w["W_enc"], w["b_enc"])
+        return linear(x.to(w["b_in"]) - w["b_in"], w["W_enc"], w["b_enc"])
 
     def encode(self, x: Tensor) -> Tensor:
         """Raw activations [..., d] -> dense codes [..., n]."""

@@ -3,21 +3,17 @@
 Each has a compiled form for the CPU and a plain PyTorch twin, which is also what runs on a GPU.
 """
 
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, linear
+from torch.nn.functional import embedding_bag
 
-from tempsae import devices
+from tempsae import devices, linear
 from tempsae.model.threads import kernel, spread
 
 _LANES = 128
-_CELLS = 8 << 20  # of pre-activations at a time on a CPU
-_kept = threading.local()
 
 
 def top_indices(pre: Tensor, k: int) -> Tensor:
@@ -123,27 +119,13 @@ def _sample(start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np
             out[t, a] = total
 
 
-def _pre_activations(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
-    """x weight^T + bias. On a CPU it comes in pieces that share one buffer, since fresh pages are slow to touch."""
-    if not x.is_cpu:
-        with devices.autocast(x.device):
-            pre = linear(x, weight, bias)
-        yield pre
-        return
-    n = len(weight)
-    if len(getattr(_kept, "buffer", ())) < max(n, _CELLS):
-        _kept.buffer = torch.empty(max(n, _CELLS))
-    for piece in x.split(max(1, _CELLS // n)):
-        yield torch.addmm(bias, piece, weight.T, out=_kept.buffer[: len(piece) * n].view(len(piece), n))
-
-
 class TopK(torch.autograd.Function):
     """(x, weight, bias, k) -> the values and indices of the k largest of x weight^T + bias."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
         found = []
-        for pre in _pre_activations(x, weight, bias):
+        for pre in linear.in_pieces(x, weight, bias):
             indices = top_indices(pre, k)
             found.append((pre.gather(1, indices).float(), indices))
         values, indices = map(torch.cat, zip(*found, strict=True))
