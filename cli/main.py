@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tempsae import progress, results
 from tempsae.commands import COMMANDS
 from tempsae.errors import TempsaeError
+from tempsae.launch import place
 
 from . import failures, flags, streams
 
@@ -27,9 +28,12 @@ def main() -> int:
         os.environ.setdefault(name, value)
     streams.open_missing()
     try:
-        return invoke(sys.argv[1:])
+        code = invoke(sys.argv[1:])
     finally:
         streams.close_output()
+    if code and place()[1] > 1:
+        os._exit(code)  # NCCL's shutdown would wait for the other ranks, which are waiting for this one
+    return code
 
 
 def invoke(arguments: Sequence[str]) -> int:

@@ -1,6 +1,7 @@
 """The processes of one torchrun job, over torch.distributed. A lone process is a job of one."""
 
 import atexit
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
@@ -26,7 +27,7 @@ class Ranks:
             return cls()
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_leave)
         return cls(dist.get_rank(), dist.get_world_size())
 
     @property
@@ -51,3 +52,9 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def _leave() -> None:
+    # After an uncaught exception the others may be inside a collective, and NCCL's shutdown would wait for them.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

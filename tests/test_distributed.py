@@ -1,6 +1,7 @@
 """Two gloo processes under torchrun, on this machine."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -72,3 +73,13 @@ def test_the_job_fails_when_a_rank_dies_and_then_resumes(tmp_path, array_store):
     assert job.returncode != 0
     result = json.loads(finish(torchrun(*arguments)))
     assert 0 < result["resumed_from_step"] < result["steps"]
+
+
+def test_a_rank_that_fails_runs_no_exit_handler_that_could_wait_for_the_others():
+    script = "import atexit, sys; from tempsae_cli.main import main; atexit.register(sys.exit, 'handled'); exit(main())"
+    job = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    for variables in ({}, job):
+        command = [sys.executable, "-c", script, "train", "--tau", "many"]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert done.returncode == 2 and "--tau" in done.stderr
+        assert ("handled" in done.stderr) == (not variables)
