@@ -10,6 +10,7 @@ import torch
 
 import tempsae
 from benchmarks.measuring import Row, apart, rate
+from tempsae import devices, linear
 from tempsae.activations.store import Store
 
 ROUNDS = 3  # of each in turn, since a shared machine's speed drifts
@@ -39,10 +40,11 @@ def call(command: str, options: dict[str, Any]) -> Any:
 
 
 def _plain_hook(name: str, layer: int, device: torch.device) -> float:
-    """At the better of two batch sizes."""
+    """At the better of two batch sizes, and with the same dense product as `extract`."""
     from transformers import AutoModel
 
-    network = AutoModel.from_pretrained(name, dtype=torch.float32).to(device).eval()
+    network = AutoModel.from_pretrained(name, dtype=torch.float32).to(devices.choose(str(device))).eval()
+    linear.use_in(network)
 
     def stop(*_: Any) -> None:
         raise StopIteration

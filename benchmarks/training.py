@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.measuring import Row, apart, clock, rate, verdict
 from benchmarks.peers import PEERS
-from tempsae import linear
+from tempsae import devices, linear
 from tempsae.activations.batch import Batch
 from tempsae.activations.split import first_tokens, split
 from tempsae.activations.store import Store
@@ -40,8 +40,7 @@ def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     yield Row("stage 1, alpha 0.1", joint.rate, "the dense ceiling", flops / DENSE_FLOP, 80, peak, remark)
     alone, peak = apart(_train, "tempsae", store, tokens, 0.0, device)
     for call, rates in alone.floors.items():
-        aim = 0.65 if call == "torch.mm" else None
-        yield Row("stage 1, alpha 0", alone.rate, f"the encoder's product, by {call}", fmean(rates), aim, peak)
+        yield Row("stage 1, alpha 0", alone.rate, f"the encoder's product, by {call}", fmean(rates), 0.65, peak)
     for name in PEERS:
         peer, peak = apart(_train, name, store, tokens, 0.0, device)
         quality = verdict(-EXPLAINED_SLACK, alone.explained >= peer.explained - EXPLAINED_SLACK)
@@ -61,7 +60,9 @@ class _Floor:
             for shape in ((BATCH, width), (LATENTS, width), (BATCH, LATENTS))
         )
         self._repeats = 1 if device.type == "cpu" else 200  # a GPU's product takes less time than a wait for it
-        self._calls = {"torch.mm": lambda: [torch.mm(x, weight.T, out=out) for _ in range(self._repeats)]}
+        self._calls: dict[str, Callable[[], object]] = {
+            "torch.mm": lambda: [torch.mm(x, weight.T, out=out) for _ in range(self._repeats)]
+        }
         if x.is_cpu and linear.ONEDNN:
             self._calls["oneDNN"] = lambda: [len(piece) for piece in linear.in_pieces(x, weight, out[0])]
         self.rates: dict[str, list[float]] = {name: [] for name in self._calls}
@@ -86,6 +87,7 @@ def _used(batch: Batch) -> Tensor:
 
 
 def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device) -> Trained:
+    devices.choose(str(device))  # so that this process's clock waits for that GPU
     store = Store(path)
     parts = split(store)
 
