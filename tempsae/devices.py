@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ def memory(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
+def working_bytes(device: torch.device) -> int:
+    """What a GPU may spend on one piece of work, since it needs much to each launch. For the CPU, 0."""
+    return (memory(device) or 0) // 16
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """From the CPU to a GPU it goes through pinned memory, so the host does not wait."""
     if tensor.is_cpu and device.type != "cpu":
@@ -47,6 +53,22 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 def autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Within it, a GPU's dense products run in bfloat16."""
     return nullcontext() if device.type == "cpu" else torch.autocast(device.type, torch.bfloat16)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Within it, float32 products keep all their bits, which covariances need.
+
+    Notebooks, other trainers and some containers switch them to TF32 or bfloat16 for the whole process.
+    """
+    with ExitStack() as restore:
+        for switch in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)):
+            if precision := getattr(switch, "fp32_precision", None):  # from PyTorch 2.9
+                restore.callback(setattr, switch, "fp32_precision", precision)
+        with suppress(RuntimeError):  # raised once those switches have been used
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        yield
 
 
 def batch_tokens(device: torch.device) -> int:

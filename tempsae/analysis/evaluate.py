@@ -23,6 +23,7 @@ from tempsae.settings.common import TOP
 from tempsae.settings.reading import AggregateSettings, EvalSettings
 
 
+@devices.full_precision()
 def evaluate(settings: EvalSettings) -> EvalResult:
     run, device = Run(settings.run), devices.choose(settings.device)
     others = [Run(path) for path in settings.against]  # type: ignore[union-attr]

@@ -26,6 +26,7 @@ PROMPT_TOKENS = 12
 _ROWS = 128  # in one forward pass
 
 
+@devices.full_precision()
 def intervene(settings: InterveneSettings) -> InterveneResult:
     run = Run(settings.run)
     site = run.require_site("intervene")

@@ -27,6 +27,7 @@ _CHUNK_TOKENS = 16_384
 _SEEN = "The run's store was made from this text, so training may have seen these examples."
 
 
+@devices.full_precision()
 def probe(settings: ProbeSettings) -> ProbeResult:
     run = Run(settings.run)
     site = run.require_site("probe")

@@ -26,6 +26,7 @@ from tempsae.settings.fitting import TEXT_OPTIONS, TrainSettings
 from tempsae.steps.extracting import open_model
 
 
+@devices.full_precision()
 def train(settings: TrainSettings) -> TrainResult:
     device = devices.choose(settings.device)
     ranks = Ranks.join(device)

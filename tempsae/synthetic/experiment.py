@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.artifacts import files, folders
 from tempsae.results import SynthResult
 from tempsae.settings.synth import SynthSettings
@@ -16,6 +16,7 @@ MIN_MCC = 0.99
 SPARSE_MIN_MCC = 0.9  # a linear encoder cannot quite separate more features than dimensions
 
 
+@devices.full_precision()
 def synth(settings: SynthSettings) -> SynthResult:
     world = square_experiment.planted(settings) if settings.world == "square" else None
     out = Path(settings.out) if settings.out else None
