@@ -12,7 +12,7 @@ import torch
 import tempsae
 from tempsae import devices
 from tempsae.activations.split import split
-from tempsae.fit import journal, moments
+from tempsae.fit import journal, lag_sums, moments
 from tempsae.fit.feed import Feed
 from tempsae.fit.joint import Trainer
 from tempsae.fit.moments import Moments
@@ -91,8 +91,10 @@ def test_a_batch_arrives_without_a_wait(gpu, text_store):
     torch.testing.assert_close(vars(sent.to(devices.CPU)), vars(store.read(ids)), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dense_above", [0, 1])
 @pytest.mark.parametrize("route", ["whole", "in blocks", "direct"])
-def test_the_refit_matches(gpu, monkeypatch, route):
+def test_the_refit_matches(gpu, monkeypatch, route, dense_above):
+    monkeypatch.setattr(lag_sums, "_GPU_DENSE", dense_above)
     monkeypatch.setattr(Moments, "prefers_direct", lambda *_: route == "direct")
     if route != "whole":
         monkeypatch.setattr(moments, "_table_bytes", lambda *_: 0)

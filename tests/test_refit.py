@@ -10,7 +10,7 @@ from scipy import optimize, sparse
 from tempsae.analysis.ranking import top_edges
 from tempsae.devices import CPU
 from tempsae.fit import gathering, lasso, moments
-from tempsae.fit.lag_sums import add_lag_sums, add_lag_sums_plain
+from tempsae.fit.lag_sums import add_lag_sums, add_lag_sums_plain, add_lag_sums_scattered
 from tempsae.fit.moments import Moments
 from tempsae.fit.refit import COINCIDENCES, refit
 from tempsae.fit.row_products import Columns, add_row_products, add_row_products_plain
@@ -134,6 +134,15 @@ def test_a_refit_that_runs_out_of_rounds_says_so(monkeypatch):
         refit(Moments([short_sequences()], N, TAU, CPU), 0.004)
 
 
+def test_a_lasso_that_stops_short_says_so(monkeypatch):
+    monkeypatch.setattr(lasso, "SWEEPS", 1)
+    monkeypatch.setattr(lasso, "_STEPS", 1)
+    monkeypatch.setattr(lasso, "descend", lasso.descend_plain)
+    monkeypatch.setattr("tempsae.fit.refit.ROUNDS", 100)
+    with pytest.warns(UserWarning, match="did not converge.*--refit-penalty"):
+        refit(Moments([short_sequences()], N, TAU, CPU), 0.02)
+
+
 def test_rescaling_and_renumbering_change_no_ranked_edge():
     codes, generator = short_sequences(), np.random.default_rng(1)
     old_id, scale = generator.permutation(N), 10 ** generator.uniform(-2, 2, N)
@@ -169,11 +178,13 @@ def test_restricted_refits_use_only_their_sources():
     assert (delayed.lag > 0).all() and (delayed.source != delayed.target).any()
 
 
+@pytest.mark.parametrize("add", [add_lag_sums, add_lag_sums_scattered])
 @pytest.mark.parametrize("direction", [1, -1])
-def test_lag_sums_match_their_twin(direction):
+def test_lag_sums_match_their_twin(add, direction, monkeypatch):
+    monkeypatch.setattr("tempsae.fit.lag_sums._PAIRS", 300)
     codes = short_sequences(count=60)
     fast, plain = torch.zeros(2, 7, TAU + 1, N)
-    add_lag_sums(fast, codes.z[:, 3:10], codes, direction)
+    add(fast, codes.z[:, 3:10], codes, direction)
     add_lag_sums_plain(plain, codes.z[:, 3:10], codes, direction)
     assert plain[:, TAU].any()
     torch.testing.assert_close(fast, plain)

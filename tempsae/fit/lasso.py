@@ -15,6 +15,7 @@ from tempsae.model.threads import kernel, spread
 
 SWEEPS = 2000
 TOLERANCE = 1e-3  # on a sweep's largest change of gradient, as a share of the penalty
+_ROUNDING = 2.0**-22  # of a float32 weight, under which its change says nothing
 _STEPS = 10  # of the plain twin, count as a sweep
 
 
@@ -45,7 +46,7 @@ def descend_plain(gram: Tensor, penalty: Tensor, u: Tensor) -> None:
             age = (age + 1) * ((descent * bound * travel).sum(1, keepdim=True) > 0)
             ahead = new.addcmul(age / (age + 3), travel)
             u.copy_(new)
-        if (descent.abs() <= TOLERANCE * high).all():
+        if (descent.abs() <= TOLERANCE * high + _ROUNDING * u.abs()).all():
             return
 
 

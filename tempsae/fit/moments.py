@@ -37,8 +37,9 @@ def _table_bytes(n: int, tau: int, device: torch.device) -> int:
 
 
 def memory_needed(n: int, tau: int, device: torch.device) -> int:
-    """Roughly, for a refit: the lag sums, the Gram matrices, and the means at the borders."""
-    return _table_bytes(n, tau, device) + min(GRAM_BYTES, 4 * n * 256**2) + 12 * n * (tau + 1) ** 2
+    """Roughly, for a refit: the lag sums, the Gram matrices, the means at the borders, and a GPU's work on them."""
+    kept = _table_bytes(n, tau, device) + min(GRAM_BYTES, 4 * n * 256**2) + 12 * n * (tau + 1) ** 2
+    return kept + devices.working_bytes(device)
 
 
 class Moments:

@@ -31,6 +31,7 @@ STEADY = 20  # with a mean this many times its sd, a feature's covariances drown
 ROUNDS = 24
 NEW_COLUMNS = 64  # the most that join a working set in one round
 NEAR = 0.75  # a column joins the working set at this share of the level that calls for another round
+UNSOLVED = 1.1  # at the optimum no gradient exceeds its penalty, and one this many times it is no rounding
 _GROUP = 256
 
 Sources = Literal["all", "delayed", "own"]
@@ -64,6 +65,11 @@ def refit(moments: Moments, penalty: float | None, sources: Sources = "all") -> 
     sets = problem.own_past() if sources == "own" else problem.optimise()
     if not sets.weight.isfinite().all():
         raise TempsaeError("The refit gave weights that are not finite, so none were saved. Raise --refit-penalty.")
+    if unsolved := int((problem.worst_slack > UNSOLVED).sum()):
+        progress.warn(
+            f"The lasso did not converge for {unsolved} features, so the weights of their edges are rough. "
+            "Some sources may be near copies. Raise --refit-penalty."
+        )
     sets = sets.take(sets.weight != 0)
     columns = (sets.column % moments.n, sets.target, sets.column // moments.n, sets.weight)
     edges = Edges(*(column.cpu().numpy() for column in columns))
@@ -86,6 +92,7 @@ class _Problem:
         # corrected. So the check leaves a margin below the penalty, which is wider where borders are common.
         self.settled = min(0.95, (1 + float(moments.pairs[-1] / moments.pairs[0])) / 2)
         self.lags = torch.arange(moments.tau + 1, device=device)
+        self.worst_slack = torch.zeros(self.n, device=device)  # in each target's latest solution
 
     def penalty(self, target: Tensor, source: Tensor, lag: Tensor | int) -> Tensor:
         """In the units of the Gram matrix, which is N times the covariance."""
@@ -189,4 +196,5 @@ class _Problem:
             lasso.descend(gram, penalty, u)
             weight[entry[real]] = u[real]
             slack[entry[real]] = (lasso.correlations(gram, u).abs() / penalty)[real]
+        self.worst_slack.scatter_reduce_(0, sets.target, slack, "amax", include_self=False)
         return _Sets(sets.target, sets.column, weight), slack

@@ -42,7 +42,7 @@ def add_row_products_plain(
     grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int, borders: bool
 ) -> None:
     device = grams[0].device
-    cells = _CELLS if device.type == "cpu" else 16 * _CELLS  # a GPU needs more work to each launch
+    cells = max(_CELLS, devices.working_bytes(device) // 24)  # a cell's value, and its indices
     for piece in codes.pieces(8192):
         rows = _rows(piece, tau, borders)
         lags, tokens = np.nonzero(rows >= 0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from tempsae import devices
 from tempsae.activations.batch import Batch
 from tempsae.errors import InputError
 from tempsae.fit.lag_sums import add_lag_sums
@@ -15,7 +16,7 @@ from tempsae.model.codes import Codes
 from tempsae.model.objective import Objective
 from tempsae.model.relations import Usage
 
-_COUNT_BYTES = 24 << 20
+_COUNT_BYTES = 24 << 20  # at a time, to stay in a CPU's cache
 
 
 @torch.no_grad()
@@ -52,7 +53,7 @@ def choose_active_set(model: Objective, codes: Codes) -> tuple[Tensor, Tensor]:
     targets = torch.empty_like(model.targets)
     if slots:
         fired = replace(codes, z=codes.z.sign())
-        step = max(1, _COUNT_BYTES // (4 * lags * n))
+        step = max(1, max(_COUNT_BYTES, devices.working_bytes(device)) // (4 * lags * n))
         for first in range(0, n, step):
             counts = torch.zeros(min(step, n - first), lags, n, device=device)
             add_lag_sums(counts, fired.z[:, first : first + step], fired)
