@@ -28,9 +28,9 @@ def _onednn_is_faster() -> bool:
 
 
 ONEDNN = _onednn_is_faster()
-if ONEDNN:  # batches vary in length, and these two caches would keep code for 1,024 shapes
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+if ONEDNN:  # batches vary in length, and code kept for each shape fragments the heap; a model needs about 5 at once
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
