@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tempsae import devices
 
 _LARGE = 1 << 24  # multiplications, from which a product repays compiling code for its shape
+_WIDE = 512  # inputs, from which bfloat16 saves more than its conversions cost
 _CELLS, _CACHED_CELLS = 8 << 20, 1 << 20  # of output at a time
 _kept = threading.local()
 
@@ -37,10 +38,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`, which is its plain twin."""
     suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() * len(weight) >= _LARGE
     if ONEDNN and suits and not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise(
-            x, weight, bias if bias is None else bias.contiguous(), "none", [], ""
-        )
+        return _by_onednn(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")
 
 
 def in_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
@@ -57,6 +60,19 @@ def in_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
             _kept.buffer = torch.empty(max(n, _CELLS))
         for piece in x.split(max(1, _CELLS // n)):
             yield torch.addmm(bias, piece, weight.T, out=_kept.buffer[: len(piece) * n].view(len(piece), n))
+
+
+def has_rough(weight: Tensor) -> bool:
+    """Whether `in_rough_pieces` can run, and is about twice as fast as `in_pieces`."""
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[-1] >= _WIDE
+    return ONEDNN and suits and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def in_rough_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
+    """`in_pieces` in bfloat16."""
+    weight, bias = weight.bfloat16(), bias.bfloat16()
+    for piece in x.split(max(128, 2 * _CACHED_CELLS // len(weight))):
+        yield _by_onednn(piece.bfloat16(), weight, bias)
 
 
 def use_in(network: nn.Module) -> None:

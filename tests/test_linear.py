@@ -6,6 +6,7 @@ from torch import nn
 
 import tempsae
 from tempsae import linear
+from tempsae.model import rows
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "oneDNN"])
@@ -34,6 +35,41 @@ def test_the_pieces_make_up_the_whole(route):
     pieces = [piece.clone() for piece in linear.in_pieces(x, weight, bias)]
     assert len(pieces) == 3
     torch.testing.assert_close(torch.cat(pieces), x @ weight.T + bias)
+
+
+@pytest.fixture
+def shortlists(monkeypatch):
+    for name, value in {"ONEDNN": torch.backends.mkldnn.is_available(), "_WIDE": 1, "_CACHED_CELLS": 1}.items():
+        monkeypatch.setattr(linear, name, value)
+    if not linear.has_rough(torch.ones(1)):
+        pytest.skip("oneDNN has no bfloat16 on this processor")
+    torch.manual_seed(0)
+
+
+def codes_of(top, x, weight, bias, k):
+    values, indices = top(x, weight, bias, k)
+    assert (indices.sort().values.diff() > 0).all()
+    return torch.zeros(len(x), len(weight)).scatter(1, indices, values.relu())
+
+
+@pytest.mark.parametrize(("n", "k"), [(260, 1), (1601, 25), (3100, 53)])
+@pytest.mark.parametrize("shift", [0, -2.5], ids=["k positive", "fewer positive"])
+def test_a_bfloat16_shortlist_gives_the_float32_codes(shortlists, n, k, shift):
+    x, weight, bias = torch.randn(300, 48), torch.randn(n, 48) / 7, torch.randn(n) / 10 + shift
+    torch.testing.assert_close(codes_of(rows.top, x, weight, bias, k), codes_of(rows.top_plain, x, weight, bias, k))
+
+
+def test_past_the_spare_places_the_choice_is_off_by_bfloat16_s_rounding_at_most(shortlists):
+    x, weight, bias = torch.randn(300, 48), torch.randn(3100, 48) / 7, torch.randn(3100) / 10 - 9
+    fast, plain = (top(x, weight, bias, 53)[0].sort().values for top in (rows.top, rows.top_plain))
+    torch.testing.assert_close(fast, plain, rtol=2**-6, atol=0)
+
+
+def test_float32_settles_what_bfloat16_cannot_tell_apart(shortlists):
+    x, weight, bias = torch.ones(1, 16), torch.zeros(400, 16), torch.zeros(400)
+    weight[[7, 90, 200, 310, 399], 0] = 1 + 1e-5 * torch.tensor([0, 1, 2, 4, 3])
+    assert next(linear.in_rough_pieces(x, weight, bias)).unique().tolist() == [0, 1]
+    assert sorted(rows.top(x, weight, bias, 2)[1][0].tolist()) == [310, 399]
 
 
 def test_gradients_still_flow(route):

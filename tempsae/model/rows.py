@@ -14,6 +14,7 @@ from tempsae import devices, linear
 from tempsae.model.threads import kernel, spread
 
 _LANES = 128
+_SHORTLIST_COST = 48  # a place's float32 value takes no longer than bfloat16 saves on this many features
 
 
 def top_indices(pre: Tensor, k: int) -> Tensor:
@@ -119,16 +120,58 @@ def _sample(start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np
             out[t, a] = total
 
 
+def top(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The values and indices of the k largest of x weight^T + bias.
+
+    If bfloat16 is faster, it draws up a shortlist, and float32 chooses from that. The result is `top_plain`'s unless
+    the entries within bfloat16's rounding of the k-th outnumber the shortlist's spare places.
+    """
+    places = k + 4 + k // 8
+    if not linear.has_rough(weight) or len(weight) < _SHORTLIST_COST * places or 2 * places > _LANES:
+        return top_plain(x, weight, bias, k)
+    indices = torch.cat([top_indices(_as_ranks(pre), places) for pre in linear.in_rough_pieces(x, weight, bias)])
+    values = sample(indices, x, weight) + bias[indices]
+    spread(_move_largest_first, len(x), values, indices, k)
+    return values[:, :k].contiguous(), indices[:, :k].contiguous()
+
+
+def top_plain(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, indices = [], []
+    for pre in linear.in_pieces(x, weight, bias):
+        indices.append(top_indices(pre, k))
+        values.append(pre.gather(1, indices[-1]).float())
+    return torch.cat(values), torch.cat(indices)
+
+
+def _as_ranks(pre: Tensor) -> Tensor:
+    """Overwrites bfloat16 values with integers in the same order, which is quicker than a float32 copy."""
+    bits = pre.view(torch.int16)
+    spread(_reverse_negatives, len(bits), bits)
+    return bits
+
+
+@kernel
+def _reverse_negatives(start: int, stop: int, bits: np.ndarray) -> None:
+    for t in range(start, stop):
+        row = bits[t]
+        for j in range(len(row)):
+            row[j] ^= (row[j] >> 15) & 0x7FFF
+
+
+@kernel
+def _move_largest_first(start: int, stop: int, values: np.ndarray, indices: np.ndarray, k: int) -> None:
+    for t in range(start, stop):
+        for last in range(values.shape[1] - 1, k - 1, -1):
+            least = values[t, : last + 1].argmin()
+            values[t, least], indices[t, least] = values[t, last], indices[t, last]
+
+
 class TopK(torch.autograd.Function):
-    """(x, weight, bias, k) -> the values and indices of the k largest of x weight^T + bias."""
+    """`top`, with gradients for the weight and the bias."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        found = []
-        for pre in linear.in_pieces(x, weight, bias):
-            indices = top_indices(pre, k)
-            found.append((pre.gather(1, indices).float(), indices))
-        values, indices = map(torch.cat, zip(*found, strict=True))
+        values, indices = top(x, weight, bias, k)
         ctx.save_for_backward(x, indices)
         ctx.n = len(weight)
         ctx.mark_non_differentiable(indices)
