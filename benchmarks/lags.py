@@ -7,8 +7,8 @@ import torch
 from scipy import sparse
 
 from benchmarks.measuring import Row, rate
-from tempsae.fit.lag_sums import add_lag_sums
-from tempsae.model.codes import Codes
+from tempsae.codes import Codes
+from tempsae.kernels.lag_sums import add_lag_sums
 
 FEATURES, ACTIVE, TAU, TOKENS = 2034, 40, 20, 32_768
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from tempsae.fit.plan import Plan
+from tempsae.fit.joint.plan import Plan
 
 Reconstruct = Callable[[Tensor], Tensor]
 

@@ -10,8 +10,9 @@ import torch
 
 import tempsae
 from benchmarks.measuring import Row, apart, rate
-from tempsae import devices, linear
-from tempsae.activations.store import Store
+from tempsae import devices
+from tempsae.kernels import matmul
+from tempsae.store.reader import Store
 
 ROUNDS = 3  # of each in turn, since a shared machine's speed drifts
 
@@ -44,7 +45,7 @@ def _plain_hook(name: str, layer: int, device: torch.device) -> float:
     from transformers import AutoModel
 
     network = AutoModel.from_pretrained(name, dtype=torch.float32).to(devices.choose(str(device))).eval()
-    linear.use_in(network)
+    matmul.use_in(network)
 
     def stop(*_: Any) -> None:
         raise StopIteration

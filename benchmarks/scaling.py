@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.measuring import Row, apart, clock, verdict
 from benchmarks.reading import call
-from tempsae.activations.store import Store
+from tempsae.store.reader import Store
 
 MODEL = "pythia-14m"
 MEMORY_AIM = 1.2

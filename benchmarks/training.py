@@ -11,15 +11,16 @@ from torch import Tensor
 
 from benchmarks.measuring import Row, apart, clock, rate, verdict
 from benchmarks.peers import PEERS
-from tempsae import devices, linear
-from tempsae.activations.batch import Batch
-from tempsae.activations.split import first_tokens, split
-from tempsae.activations.store import Store
-from tempsae.fit.feed import Feed
-from tempsae.fit.joint import Trainer
-from tempsae.fit.plan import Plan
+from tempsae import devices
+from tempsae.batch import Batch
+from tempsae.fit.joint.loader import Loader
+from tempsae.fit.joint.plan import Plan
+from tempsae.fit.joint.trainer import Trainer
+from tempsae.kernels import matmul
 from tempsae.ranks import ALONE
 from tempsae.settings.fitting import TrainSettings
+from tempsae.store.reader import Store
+from tempsae.store.split import first_tokens, split
 
 LATENTS, BATCH = 3072, 2048
 DENSE_FLOP = 1.19e9  # a token, forward and backward, with dense B and M at the paper's shape
@@ -63,8 +64,8 @@ class _Floor:
         self._calls: dict[str, Callable[[], object]] = {
             "torch.mm": lambda: [torch.mm(x, weight.T, out=out) for _ in range(self._repeats)]
         }
-        if x.is_cpu and linear.ONEDNN:
-            self._calls["oneDNN"] = lambda: [len(piece) for piece in linear.in_pieces(x, weight, out[0])]
+        if x.is_cpu and matmul.ONEDNN:
+            self._calls["oneDNN"] = lambda: [len(piece) for piece in matmul.in_pieces(x, weight, out[0])]
         self.rates: dict[str, list[float]] = {name: [] for name in self._calls}
         self._due = self.seconds = 0.0
 
@@ -94,11 +95,11 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
     def train(tokens: int, floor: _Floor) -> Callable[[Tensor], Tensor]:
         settings = TrainSettings(path, alpha=alpha, tokens=tokens, batch_size=BATCH)
         plan = Plan.of(settings, LATENTS, store.width, store.tokens)
-        feed = Feed(store, parts.training, plan, device, ALONE)
+        loader = Loader(store, parts.training, plan, device, ALONE)
         if who != "tempsae":
             torch.manual_seed(0)
-            return PEERS[who](map(_used, feed.batches(0)), plan, store.width, device)
-        trainer = Trainer(plan, store.width, feed, device, ALONE)
+            return PEERS[who](map(_used, loader.batches(0)), plan, store.width, device)
+        trainer = Trainer(plan, store.width, loader, device, ALONE)
         for _ in trainer.run():
             floor.sample()
         dictionary = trainer.model.dictionary()

@@ -21,8 +21,8 @@ from tempsae.settings.base import Location
 from tempsae.version import __version__
 
 if TYPE_CHECKING:
-    from tempsae.activations.store import Store
-    from tempsae.model.run import Model
+    from tempsae.runs.folder import Model
+    from tempsae.store.reader import Store
 
 __all__ = [
     "InputError",
@@ -47,13 +47,13 @@ __all__ = [
 
 def load(run: Location, device: str = "cpu") -> "Model":
     """The dictionary and relations of a finished run."""
-    from tempsae.model.run import Run
+    from tempsae.runs.folder import Run
 
     return Run(run).model(device)
 
 
 def open_store(store: Location) -> "Store":
     """A finished store, which iterates over its sequences in order."""
-    from tempsae.activations.store import Store
+    from tempsae.store.reader import Store
 
     return Store(store)

@@ -11,18 +11,20 @@ import torch
 
 import tempsae
 from tempsae import devices
-from tempsae.activations.split import split
-from tempsae.fit import journal, lag_sums, moments
-from tempsae.fit.feed import Feed
-from tempsae.fit.joint import Trainer
-from tempsae.fit.moments import Moments
-from tempsae.fit.plan import Plan
-from tempsae.fit.refit import refit
+from tempsae.fit.joint import loop
+from tempsae.fit.joint.loader import Loader
+from tempsae.fit.joint.plan import Plan
+from tempsae.fit.joint.trainer import Trainer
+from tempsae.fit.refit import moments
+from tempsae.fit.refit.moments import Moments
+from tempsae.fit.refit.solver import refit
+from tempsae.kernels import lag_sums
 from tempsae.ranks import ALONE
 from tempsae.settings.fitting import TrainSettings
+from tempsae.store.split import split
 from tests import tiny
-from tests.test_refit import TAU, N, short_sequences, weights_of
-from tests.test_square_solver import planted
+from tests.fit.test_refit import TAU, N, short_sequences, weights_of
+from tests.fit.test_square import planted
 
 STAND_IN = "TEMPSAE_STAND_IN" in os.environ
 SMALL = {"latents": 32, "topk": 4, "tau": 8, "tokens": "40k"}
@@ -75,10 +77,10 @@ def on_both(command, folder, *arguments, **options):
 def test_a_step_never_waits(gpu, array_store, changes):
     store = tempsae.open_store(array_store)
     plan = Plan.of(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
-    trainer = Trainer(plan, store.width, feed := Feed(store, split(store).training, plan, gpu, ALONE), gpu, ALONE)
+    trainer = Trainer(plan, store.width, loader := Loader(store, split(store).training, plan, gpu, ALONE), gpu, ALONE)
     next(trainer.run())
     with never_waiting():
-        terms = trainer.take_step(next(feed.batches(1)))
+        terms = trainer.take_step(next(loader.batches(1)))
     assert terms.reconstruction.isfinite()
     assert {tensor.dtype for tensor in trainer.state().values() if tensor.is_floating_point()} == {torch.float32}
 
@@ -111,14 +113,14 @@ def test_training_reaches_the_same_quality(gpu, tmp_path, array_store, changes):
 
 def test_a_stream_is_interrupted_and_resumes(gpu, tmp_path, tiny_model, text_file, monkeypatch):
     options = SMALL | {"model": tiny_model, "data": text_file, "context": 32, "tokens": 4000, "checkpoint_every": 5}
-    save = journal._save
+    save = loop._save
 
     def save_and_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal, "_save", save_and_stop)
+        patch.setattr(loop, "_save", save_and_stop)
         tempsae.train(out=tmp_path / "cuda", device="cuda", **options)
     cpu, cuda = on_both(tempsae.train, tmp_path, **options)
     assert cuda.resumed_from_step == 5

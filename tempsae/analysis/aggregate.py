@@ -6,13 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 from tempsae import progress
-from tempsae.analysis import findings, ranking
-from tempsae.analysis.meetings import tally
-from tempsae.artifacts import files, folders, room
+from tempsae.artifacts import capacity, files, folders
 from tempsae.errors import InputError
+from tempsae.evidence.counts import tally
+from tempsae.graph import ranking
 from tempsae.model.relations import Edges
-from tempsae.model.run import Run
 from tempsae.results import AggregateResult, Edge
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
 from tempsae.settings.reading import AggregateSettings
 
 _AGGB = "aggB.safetensors"
@@ -41,14 +42,14 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
     pooled = ranking.pooled(relations, settings.min_lag)
     arrays = pooled._asdict()
     if settings.dense:
-        room.need_memory(12 * relations.n**2, "Leave out --dense.")
+        capacity.need_memory(12 * relations.n**2, "Leave out --dense.")
         arrays["aggB"] = np.zeros((relations.n, relations.n), np.float32)
         arrays["aggB"][pooled.target, pooled.source] = pooled.weight
     direction = _FROM_PEAKED if run.dictionary.dense else _FROM_RARER
     result = AggregateResult(run.path, edges, _FROM_SPARSITY if run.manifest["relations"] == "square" else direction)
     with folders.locked(run.path, "aggregate", wait=True):
         files.write_arrays(run.path / _AGGB, arrays)
-        return findings.save(run, "aggregate", settings, settings.essential(), result)
+        return saved.save(run, "aggregate", settings, settings.essential(), result)
 
 
 def _described(run: Run, kind: Literal["delayed", "instantaneous"], edges: Edges) -> list[Edge]:
@@ -94,12 +95,12 @@ def _has_matrix(run: Run) -> bool:
 
 def selected(run: Run, top: int | None = None) -> tuple[dict[str, Any], AggregateResult]:
     """The last selection and its first `top` edges of each kind, selecting anew if there is none or it is too short."""
-    last = findings.selection_of(run)
+    last = saved.selection_of(run)
     settings = AggregateSettings(run.path, **last or {})
     if last is None or (top or 0) > settings.top:
         settings.top = top or settings.top
         settings.dense = last is not None and _has_matrix(run)
         aggregate(settings)
-    result = findings.current(run, "aggregate")
+    result = saved.current(run, "aggregate")
     kinds = ([edge for edge in result.edges if edge.kind == kind][:top] for kind in ("delayed", "instantaneous"))
     return settings.essential(), replace(result, edges=[edge for kind in kinds for edge in kind])

@@ -6,19 +6,21 @@ import numpy as np
 import torch
 
 from tempsae import devices, progress
-from tempsae.activations.language_model import LanguageModel
-from tempsae.analysis import controls, evidence, findings, prediction
+from tempsae.analysis import evidence
 from tempsae.analysis.aggregate import selected
-from tempsae.analysis.ranking import top_edges
-from tempsae.analysis.splicing import ce_recovered
-from tempsae.artifacts import room
+from tempsae.artifacts import capacity
+from tempsae.codes import CodeFiles
 from tempsae.errors import InputError
-from tempsae.fit.moments import Moments, memory_needed
-from tempsae.fit.refit import refit
-from tempsae.model.codes import CodeFiles
+from tempsae.evidence import controls, prediction
+from tempsae.evidence.splicing import ce_recovered
+from tempsae.fit.refit.moments import Moments, memory_needed
+from tempsae.fit.refit.solver import refit
+from tempsae.graph.ranking import top_edges
+from tempsae.lm.language_model import LanguageModel
 from tempsae.model.relations import Relations
-from tempsae.model.run import Run
 from tempsae.results import EvalResult
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
 from tempsae.settings.common import TOP
 from tempsae.settings.reading import AggregateSettings, EvalSettings
 
@@ -33,7 +35,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
         raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
     relations = run.relations
     needed = memory_needed(len(relations.kept), relations.tau, device)
-    room.need_memory(needed, "Train with fewer --latents or a lower --tau.", devices.memory(device))
+    capacity.need_memory(needed, "Train with fewer --latents or a lower --tau.", devices.memory(device))
     selection, chosen = selected(run)
     edges, ranking = chosen.edges, replace(AggregateSettings(run.path, **selection), top=TOP)
 
@@ -75,7 +77,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
         weakest_top_strength=float(strengths.min()) if len(strengths) else None,
         against=against,
     )
-    return findings.save(run, "eval", settings, selection, result)
+    return saved.save(run, "eval", settings, selection, result)
 
 
 def _predict(

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from tempsae.analysis import ranking
-from tempsae.analysis.meetings import ByFeature, tally
+from tempsae.codes import CodeFiles, Codes
 from tempsae.errors import InputError
-from tempsae.model.codes import CodeFiles, Codes
-from tempsae.model.run import Run
+from tempsae.evidence.counts import ByFeature, tally
+from tempsae.graph import ranking
 from tempsae.results import Edge, Recurrence
+from tempsae.runs.folder import Run
 
 ERROR_RATE = 0.05
 FEWEST_DOCUMENTS = 5  # resampling fewer gives an interval that only looks narrow

@@ -14,12 +14,12 @@ from scipy.special import stdtr, stdtrit
 from torch import Tensor
 
 from tempsae import devices, progress
-from tempsae.activations.language_model import LanguageModel
-from tempsae.analysis import findings
 from tempsae.analysis.aggregate import selected
 from tempsae.errors import InputError
-from tempsae.model.run import Run
+from tempsae.lm.language_model import LanguageModel
 from tempsae.results import Edge, InterveneResult
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
 from tempsae.settings.reading import InterveneSettings
 
 PROMPT_TOKENS = 12
@@ -42,7 +42,7 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
     result = InterveneResult(
         run.path, chosen.edges, chosen.direction, len(delayed), passed, settings.error_rate, settings.samples
     )
-    return findings.save(run, "intervene", settings, selection, result)
+    return saved.save(run, "intervene", settings, selection, result)
 
 
 def judge(edge: Edge, differences: np.ndarray, error_rate: float, tests: int) -> None:

@@ -7,20 +7,20 @@ from itertools import islice
 import numpy as np
 
 from tempsae import devices, progress
-from tempsae.activations.batch import Batch
-from tempsae.activations.language_model import LanguageModel
-from tempsae.activations.sequences import groups, tokenise
-from tempsae.activations.site import Site
-from tempsae.activations.store import Store
-from tempsae.activations.vocabulary import Vocabulary
-from tempsae.analysis import findings
 from tempsae.analysis.aggregate import further, selected
-from tempsae.analysis.examples import Collector
+from tempsae.batch import Batch
+from tempsae.codes import Codes
 from tempsae.errors import InputError
-from tempsae.model.codes import Codes
-from tempsae.model.run import Run
+from tempsae.features.examples import Collector
+from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.sequences import groups, tokenise
+from tempsae.lm.site import Site
+from tempsae.lm.vocabulary import Vocabulary
 from tempsae.results import ProbeResult
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
 from tempsae.settings.reading import ProbeSettings
+from tempsae.store.reader import Store
 from tempsae.text.sources import open_text
 
 _CHUNK_TOKENS = 16_384
@@ -65,7 +65,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         text,
         rate,
     )
-    return findings.save(run, "probe", settings, selection, result)
+    return saved.save(run, "probe", settings, selection, result)
 
 
 def _first_sequences(chunks: Iterable[Codes], count: int) -> Iterator[Codes]:

@@ -9,15 +9,15 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from tempsae import devices, progress
-from tempsae.activations.batch import Batch
-from tempsae.activations.store import Store
 from tempsae.artifacts import files
+from tempsae.batch import Batch
+from tempsae.codes import CodeFiles, Codes
 from tempsae.errors import InputError
-from tempsae.model.codes import CodeFiles, Codes
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.relations import Usage
-from tempsae.model.run import codes_name
 from tempsae.ranks import Ranks
+from tempsae.runs.folder import codes_name
+from tempsae.store.reader import Store
 
 _CHUNK_TOKENS = 65_536
 _CHUNK_ENTRIES = 5_000_000

@@ -10,23 +10,24 @@ import numpy as np
 import torch
 
 from tempsae import devices, progress
-from tempsae.activations import vocabulary
-from tempsae.activations.split import Split, first_tokens, split
-from tempsae.activations.store import Store
-from tempsae.artifacts import files, folders, room
+from tempsae.artifacts import capacity, files, folders
+from tempsae.codes import CodeFiles, Codes
 from tempsae.errors import InputError
-from tempsae.fit import encoding, moments
-from tempsae.fit.feed import Feed
-from tempsae.fit.joint import Trainer
-from tempsae.fit.journal import Stage1, run_stage1
-from tempsae.fit.plan import Plan
-from tempsae.fit.refit import default_penalty, refit
-from tempsae.model.codes import CodeFiles, Codes
+from tempsae.fit import encoding
+from tempsae.fit.joint.loader import Loader
+from tempsae.fit.joint.loop import Stage1, run_stage1
+from tempsae.fit.joint.plan import Plan
+from tempsae.fit.joint.trainer import Trainer
+from tempsae.fit.refit import moments
+from tempsae.fit.refit.solver import default_penalty, refit
+from tempsae.lm import vocabulary
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.relations import Relations, Usage
-from tempsae.model.run import CHECKPOINT, Model, finish_run
 from tempsae.ranks import Ranks
+from tempsae.runs.folder import CHECKPOINT, Model, finish_run
 from tempsae.settings.fitting import TrainSettings
+from tempsae.store.reader import Store
+from tempsae.store.split import Split, first_tokens, split
 
 LOW_EXPLAINED_VARIANCE = 0.5
 _DENSE_ENTRIES = 100_000_000  # the most dense code values that a run keeps from each side of the split
@@ -47,7 +48,7 @@ def check_shape(settings: TrainSettings, latents: int, width: int, device: torch
             raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower it, or raise --latents.")
         needed = max(needed, Plan.of(settings, latents, width, 1).memory(width, fused=device.type == "cpu"))
         remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
-    room.need_memory(needed + (1 << 29), remedy, devices.memory(device))
+    capacity.need_memory(needed + (1 << 29), remedy, devices.memory(device))
 
 
 @dataclass
@@ -95,7 +96,7 @@ class Fitting:
         tokens = sum(self.store.index.length[ids].sum() for ids in self._kept_sequences(l0))
         written = sum(path.stat().st_size for path in self.folder.glob("codes/*.safetensors"))
         needed = tokens * (8 * l0 + 17) + besides - written
-        room.need_disk(self.folder, needed, "Lower --refit-tokens, or choose another --out.")
+        capacity.need_disk(self.folder, needed, "Lower --refit-tokens, or choose another --out.")
 
     def joint(self, identity: dict[str, Any]) -> Stage1:
         plan, settings = self._plan, self.settings
@@ -108,8 +109,8 @@ class Fitting:
             self._drop_codes()
         if plan.batch_size < self.store.index.length.max() <= plan.tokens:
             progress.warn("A step takes at least one whole sequence, so longer ones repeat. Raise --batch-size.")
-        feed = Feed(self.store, self._split.training, plan, self.device, self.ranks)
-        trainer = Trainer(plan, self.store.width, feed, self.device, self.ranks)
+        loader = Loader(self.store, self._split.training, plan, self.device, self.ranks)
+        trainer = Trainer(plan, self.store.width, loader, self.device, self.ranks)
         stage1 = run_stage1(trainer, self.folder, self.ranks, settings.checkpoint_every, settings.wandb)
         dictionary, edges, order = (
             trainer.model.dictionary(),
@@ -142,7 +143,7 @@ class Fitting:
         self._finish(identity, Model(dictionary, relations), training, held_out, facts | {"neuronpedia": neuronpedia})
 
     def square(self, identity: dict[str, Any]) -> None:
-        from tempsae.fit.from_square import dictionary_of, relations_of
+        from tempsae.fit.square.as_model import dictionary_of, relations_of
         from tempsae.fit.square.solver import solve
 
         settings, store = self.settings, self.store

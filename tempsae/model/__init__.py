@@ -1,1 +1,1 @@
-"""The dictionary, the relations, the loss and their kernels."""
+"""The dictionary, the relations and the loss. Nothing here reads or writes a file."""

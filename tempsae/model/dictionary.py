@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from tempsae.errors import InputError
-from tempsae.linear import linear
-from tempsae.model import rows
+from tempsae.kernels import topk
+from tempsae.kernels.matmul import linear
 
 _CELLS = 1 << 23  # of [tokens, n] at a time
 
@@ -95,7 +95,7 @@ class Dictionary:
             row, feature = z.nonzero(as_tuple=True)
             return row, feature, z[row, feature]
         pre = self.pre(x)
-        features = rows.top_indices(pre, self.k).sort().values
+        features = topk.top_indices(pre, self.k).sort().values
         values = pre.gather(1, features)
         row, slot = (values > 0).nonzero(as_tuple=True)
         return row, features[row, slot], values[row, slot]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from tempsae import devices
-from tempsae.activations.batch import Batch
-from tempsae.model import noise, rows
+from tempsae.batch import Batch
+from tempsae.kernels import noise, topk
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.relations import Edges
 
@@ -70,9 +70,9 @@ class Objective(nn.Module):
             with devices.autocast(u.device):
                 z = nn.functional.linear(u, self.W_enc, self.b_enc).to(u.dtype) * mask[:, None]
                 return torch.arange(z.shape[1], device=z.device).expand_as(z), z, (z @ self.W_dec).to(u.dtype)
-        values, indices = rows.TopK.apply(u, self.W_enc, self.b_enc, self.k)
+        values, indices = topk.TopK.apply(u, self.W_enc, self.b_enc, self.k)
         z = values.relu() * mask[:, None]
-        return indices, z, rows.Decode.apply(indices, z, self.W_dec)
+        return indices, z, topk.Decode.apply(indices, z, self.W_dec)
 
     def forward(self, batch: Batch, used: Tensor, share: float = 1.0) -> Terms:
         """`used` counts the used tokens of the whole step. Of the penalty on B and M, this batch bears `share`."""

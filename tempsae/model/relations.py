@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from tempsae.model.codes import Codes
+from tempsae.codes import Codes
 from tempsae.ranks import ALONE, Ranks
 
 

@@ -74,10 +74,10 @@ def _settings_tell_all(settings: Any) -> bool:
 
 
 def _step(name: str, settings: Any) -> Any:
-    from tempsae.analysis import findings
+    from tempsae.runs import saved
 
-    reusable = name in findings.COMMANDS and _settings_tell_all(settings)
-    if reusable and (result := findings.saved(name, settings)) is not None:
+    reusable = name in saved.COMMANDS and _settings_tell_all(settings)
+    if reusable and (result := saved.saved(name, settings)) is not None:
         progress.note(f"Skipping {name}, which is already done.")
         return result
     return COMMANDS[name].function(**vars(settings))

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tempsae.activations.site import HOOKS
-from tempsae.analysis import findings, ranking
 from tempsae.analysis.aggregate import FURTHER_LAGS, further, selected
 from tempsae.analysis.evidence import SAME_FEATURE
+from tempsae.graph import ranking
+from tempsae.lm.site import HOOKS
 from tempsae.model.relations import Relations
-from tempsae.model.run import Run
 from tempsae.reporting.naming import Names
 from tempsae.results import Edge, ProbeResult
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
 from tempsae.settings.base import Location
 from tempsae.settings.reading import AggregateSettings
 
@@ -35,7 +36,7 @@ def unfinished(name: str) -> dict[str, Any]:
 def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
     names, manifest = Names(run, labels), run.manifest
     selection, chosen = selected(run)
-    found = {step: findings.current(run, step) for step in _SUPPLIES}
+    found = {step: saved.current(run, step) for step in _SUPPLIES}
     edges = _edges(run, selection, chosen.edges, found["probe"])
     for edge in edges[len(chosen.edges) :]:
         edge["command"] = _selecting(name, selection, edge["lag"])
@@ -58,7 +59,7 @@ def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
         "missing": [
             {
                 "step": step,
-                "state": findings.state(run, step),
+                "state": saved.state(run, step),
                 "what": _SUPPLIES[step],
                 "command": shlex.join(["tempsae", step, name]),
             }
@@ -92,7 +93,7 @@ def _edges(run: Run, selection: dict[str, Any], chosen: list[Edge], probe: Probe
     beyond = {key(edge): edge for edge in (probe.further if probe else further(run, selection, chosen))}
     ranks = {"delayed": 0, "instantaneous": 0}
     edges = []
-    for edge in findings.with_evidence(run, chosen):
+    for edge in saved.with_evidence(run, chosen):
         if same := beyond.pop(key(edge), None):  # `probe --top` read less than the whole selection
             edge.examples = same.examples
         ranks[edge.kind] += 1

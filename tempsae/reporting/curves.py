@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tempsae.model.run import read_log
+from tempsae.runs.folder import read_log
 
 POINTS = 400  # on a curve, at most; a longer log is averaged in equal spans
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from tempsae import progress
-from tempsae.analysis import findings
 from tempsae.analysis.aggregate import selected
 from tempsae.artifacts import files, folders
 from tempsae.errors import InputError
-from tempsae.model import pretrained
-from tempsae.model.run import RELATIONS, Run
 from tempsae.reporting.edge_files import FORMATS
 from tempsae.reporting.naming import Names
 from tempsae.results import Written
+from tempsae.runs import saved
+from tempsae.runs.folder import RELATIONS, Run
+from tempsae.saes import pretrained
 from tempsae.settings.reading import ExportSettings
 
 
@@ -27,10 +27,10 @@ def _edges(run: Run, out: Path, settings: ExportSettings) -> Path:
     if path.is_file() and not settings.overwrite and form.signature not in path.read_bytes():
         raise InputError(f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite.")
     names = Names(run, settings.labels)
-    edges = names.on(findings.with_evidence(run, selected(run)[1].edges))
+    edges = names.on(saved.with_evidence(run, selected(run)[1].edges))
     files.write_bytes(path, form.content(edges, names))
-    for command in filter(run.supports, findings.COMMANDS):
-        if (state := findings.state(run, command)) != "current":
+    for command in filter(run.supports, saved.COMMANDS):
+        if (state := saved.state(run, command)) != "current":
             progress.note(f"The result of `tempsae {command} {run.path}` is {state}, so it is left out.")
     return path
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from urllib.parse import quote
 
-from tempsae.analysis import findings
-from tempsae.model.run import Run
 from tempsae.reporting.labels import read_labels
 from tempsae.results import Edge
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
 from tempsae.settings.base import Location
 
 
@@ -16,7 +16,7 @@ class Names:
 
     def __init__(self, run: Run, labels: Location | None) -> None:
         self.given = read_labels(labels, run.manifest["features"])
-        probe = findings.current(run, "probe")
+        probe = saved.current(run, "probe")
         self.automatic = {feature.id: feature.label for feature in probe.features} if probe else {}
         self._neuronpedia = run.manifest.get("neuronpedia")
 

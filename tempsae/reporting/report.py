@@ -11,10 +11,10 @@ from typing import Any
 from tempsae import progress
 from tempsae.artifacts import files, folders
 from tempsae.errors import InputError
-from tempsae.model.run import Run
 from tempsae.reporting import curves
 from tempsae.reporting.contents import contents, unfinished
 from tempsae.results import Written
+from tempsae.runs.folder import Run
 from tempsae.settings.reading import ReportSettings
 from tempsae.version import __version__
 

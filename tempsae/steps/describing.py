@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from tempsae.activations.store import Store, read_parts
-from tempsae.analysis import findings
 from tempsae.artifacts import files, folders
 from tempsae.errors import InputError
-from tempsae.model.run import Run, read_log
 from tempsae.results import InfoResult
+from tempsae.runs import saved
+from tempsae.runs.folder import Run, read_log
 from tempsae.settings.reading import InfoSettings
+from tempsae.store.reader import Store, read_parts
 
 
 def info(settings: InfoSettings) -> InfoResult:
@@ -65,5 +65,5 @@ def _run(folder: Path, manifest: dict[str, Any], verify: bool) -> tuple[bool, di
     return True, {
         **{key: manifest[key] for key in shown if manifest.get(key)},
         "entries": {"B": int((lag > 0).sum()), "M": int((lag == 0).sum())},
-        "results": {command: findings.state(run, command) for command in findings.COMMANDS},
+        "results": {command: saved.state(run, command) for command in saved.COMMANDS},
     }

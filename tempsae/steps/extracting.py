@@ -6,16 +6,16 @@ import torch
 
 from tempsae import devices, progress
 from tempsae.activations import site as sites
-from tempsae.activations.from_array import ArrayFile
-from tempsae.activations.from_text import Extraction, choose_text
-from tempsae.activations.language_model import LanguageModel
-from tempsae.activations.store import read_parts
 from tempsae.artifacts import folders
 from tempsae.errors import InputError
-from tempsae.model import pretrained
+from tempsae.lm.language_model import LanguageModel
 from tempsae.ranks import Ranks
 from tempsae.results import ExtractResult
+from tempsae.saes import pretrained
 from tempsae.settings.fitting import ExtractSettings, TrainSettings
+from tempsae.store.from_array import ArrayFile
+from tempsae.store.from_text import Extraction, choose_text
+from tempsae.store.reader import read_parts
 
 
 def extract(settings: ExtractSettings) -> ExtractResult:

@@ -9,21 +9,21 @@ import xxhash
 
 from tempsae import devices, progress
 from tempsae.activations import site as sites
-from tempsae.activations.from_text import Extraction, choose_text
-from tempsae.activations.split import HELD_OUT_SHARE, HELD_OUT_TOKENS
-from tempsae.activations.store import LiveStore, Store
 from tempsae.artifacts import folders
 from tempsae.errors import InputError
-from tempsae.fit.journal import require_wandb
-from tempsae.fit.plan import FEATURES_PER_DIMENSION
+from tempsae.fit.joint.loop import require_wandb
+from tempsae.fit.joint.plan import FEATURES_PER_DIMENSION
 from tempsae.fit.solvers import Fitting, check_shape
-from tempsae.model import pretrained
 from tempsae.model.dictionary import Dictionary
-from tempsae.model.run import CHECKPOINT, Run
 from tempsae.ranks import Ranks
 from tempsae.results import TrainResult
+from tempsae.runs.folder import CHECKPOINT, Run
+from tempsae.saes import pretrained
 from tempsae.settings.fitting import TEXT_OPTIONS, TrainSettings
 from tempsae.steps.extracting import open_model
+from tempsae.store.from_text import Extraction, choose_text
+from tempsae.store.reader import LiveStore, Store
+from tempsae.store.split import HELD_OUT_SHARE, HELD_OUT_TOKENS
 
 
 @devices.full_precision()

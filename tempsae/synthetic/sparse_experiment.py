@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from tempsae.activations.from_array import ArrayFile
-from tempsae.activations.store import Store
-from tempsae.artifacts import room
+from tempsae.artifacts import capacity
 from tempsae.fit.solvers import Fitting
-from tempsae.model.run import Run
 from tempsae.ranks import ALONE
+from tempsae.runs.folder import Run
 from tempsae.settings.fitting import TrainSettings
 from tempsae.settings.synth import SynthSettings
+from tempsae.store.from_array import ArrayFile
+from tempsae.store.reader import Store
 from tempsae.synthetic import scores
 from tempsae.synthetic.outcome import Outcome
 from tempsae.synthetic.sparse import POSITIONS, TAU, SparseWorld
@@ -31,7 +31,7 @@ def solve(settings: SynthSettings, folder: Path, identity: dict[str, Any]) -> Ou
     """Train a run in `folder` on the observations alone."""
     started, n = time.perf_counter(), 2 * settings.dim
     sequences = math.ceil((settings.samples or _TOKENS_PER_DIMENSION * settings.dim) / POSITIONS)
-    room.need_memory(8 * sequences * POSITIONS * n + 16 * (TAU + 1) * n * n, "Lower --dim or --samples.")
+    capacity.need_memory(8 * sequences * POSITIONS * n + 16 * (TAU + 1) * n * n, "Lower --dim or --samples.")
     generator = np.random.default_rng(settings.seed)
     world = SparseWorld.draw(settings.dim, generator)
     with tempfile.TemporaryDirectory() as name:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from tempsae import progress
-from tempsae.activations.batch import Batch
-from tempsae.artifacts import room
+from tempsae.artifacts import capacity
+from tempsae.batch import Batch
 from tempsae.errors import InputError
 from tempsae.fit.square import solver
 from tempsae.fit.square.products import one_torch_thread
@@ -32,7 +32,7 @@ def planted(settings: SynthSettings) -> World:
     d, lags = settings.dim, settings.lags
     kept = solver.samples_needed(d, lags) if settings.solver == "ica" else 0
     sampling = 64 * d * (settings.length or 0)
-    room.need_memory(solver.memory_needed(d, d, lags, kept) + sampling, "Lower --dim, --lags or --length.")
+    capacity.need_memory(solver.memory_needed(d, d, lags, kept) + sampling, "Lower --dim, --lags or --length.")
     return plant(settings)
 
 
@@ -63,7 +63,7 @@ def solve(world: World, settings: SynthSettings, folder: Path | None, identity: 
         "seconds": time.perf_counter() - started,
     }
     if folder:
-        from tempsae.fit.from_square import save_square_run
+        from tempsae.fit.square.as_model import save_square_run
 
         save_square_run(folder, fit, Batch.of_array(fresh[: math.ceil(_SAVED_SAMPLES / world.steps)]), identity)
     known = {"A": world.mixing, "offset": world.offset, "B": world.lagged, "M": world.instantaneous}
@@ -81,7 +81,7 @@ def _by_ica(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:
 
     # The solver reads the samples twice. Where they are too many to keep, they are drawn again.
     kept: list[Batch] = []
-    if sequences * world.length * (4 * settings.dim + 25) <= min(_CACHE_BYTES, room.memory() / 4):
+    if sequences * world.length * (4 * settings.dim + 25) <= min(_CACHE_BYTES, capacity.memory() / 4):
         for batch in drawn():
             kept.append(batch)
             progress.step("Sampling", sum(map(len, kept)) // world.length, sequences)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tempsae import progress
-from tempsae.activations.batch import Batch
+from tempsae.batch import Batch
 from tempsae.errors import InputError
 from tempsae.fit.square.products import chunk_rows, product
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tempsae import devices, progress
-from tempsae.artifacts import room
+from tempsae.artifacts import capacity
 from tempsae.errors import InputError
 from tempsae.fit.square import lags
 from tempsae.fit.square.factorisation import factorise
@@ -121,7 +121,7 @@ def _rough_mean(batches: lags.Batches) -> Tensor:
 
 
 def _need_memory(needed: int, device: torch.device) -> None:
-    room.need_memory(needed, "Lower --latents or --tau.", devices.memory(device))
+    capacity.need_memory(needed, "Lower --latents or --tau.", devices.memory(device))
 
 
 def _noise_doubts(missed: float, leakage: float, dependence: float) -> list[str]:

@@ -1,1 +1,0 @@
-"""The language model, extraction and the store."""

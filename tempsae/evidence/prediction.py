@@ -1,0 +1,125 @@
+"""How well z_t is predicted on held-out documents: by the relations, and by baselines that need none.
+
+R^2 is 1 - (squared error) / (squared distance from the held-out mean), summed over the features.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from tempsae import progress
+from tempsae.codes import CodeFiles, Codes
+from tempsae.model.relations import Relations
+
+_BLEND_TOKENS = 100_000
+_FEWEST_DOCUMENTS = 10  # with fewer, a table from some of them is no guide to the table from all
+_BLEND_RIDGE = 0.01  # in units of the average feature's evidence
+_CELLS = 1 << 21  # of a dense [tokens, n] piece
+
+# The series whose products are summed for each feature, and the blends that are made of them.
+_ONE, _OWN, _LAST, _TOKEN, _PAST, _TRUTH, _FULL = range(7)
+_BASELINES = [_ONE, _OWN, _LAST, _TOKEN]
+
+
+@dataclass(frozen=True)
+class Scores:
+    r2: float
+    r2_with_m: float
+    r2_own_past: float
+    r2_previous_token: float | None
+    r2_baselines: float | None
+    r2_baselines_and_relations: float | None
+    r2_added: float | None
+
+
+class TokenTable:
+    """The mean code after each token id, shrunk towards the overall mean by one observation."""
+
+    def __init__(self, chunks: Iterable[Codes], mean: np.ndarray, size: int) -> None:
+        self._mean = mean.astype(np.float32)
+        self._sums = sparse.csr_array((size + 1, len(mean)), dtype=np.float32)
+        self._counts = np.ones(size + 1, np.float32)
+        for codes in chunks:
+            rows = np.flatnonzero(codes.mask)
+            before = self._before(codes)[rows]
+            ones = np.ones(len(rows), np.float32)
+            self._sums += sparse.csr_array((ones, (before, rows)), shape=(size + 1, len(codes))) @ codes.z
+            self._counts += np.bincount(before, minlength=size + 1)
+
+    def _before(self, codes: Codes) -> np.ndarray:
+        return np.where(codes.position > 0, np.roll(codes.tokens, 1), len(self._counts) - 1)
+
+    def predict(self, codes: Codes) -> np.ndarray:
+        before = self._before(codes)
+        return (self._sums[before].toarray() + self._mean) / self._counts[before, None]
+
+
+def score(
+    training: CodeFiles,
+    held_out: CodeFiles,
+    full: Relations,
+    past: Relations,
+    own: Relations,
+    has_tokens: bool,
+    seed: int,
+) -> Scores:
+    """`full` has B and M, `past` only B, and `own` only each feature's own lags.
+
+    The baselines, alone and with the relations, are blended by least squares for each feature. The blend is
+    fitted on training documents that its token table has not seen.
+    """
+    size = 1 + max(int(codes.tokens.max()) for part in (training, held_out) for codes in part)
+    test = _products(held_out, own, past, full, TokenTable(training, own.mean, size), "held-out")
+    total = float((test[:, _TRUTH, _TRUTH] - test[:, _ONE, _TRUTH] ** 2 / test[:, _ONE, _ONE]).sum())
+
+    def r2(series: list[int], weights: np.ndarray | None = None) -> float:
+        u = np.zeros(test.shape[:2])
+        u[:, series], u[:, _TRUTH] = 1 if weights is None else weights, -1
+        return 1 - float(np.einsum("na,nab,nb->", u, test, u)) / max(total, 1e-30)
+
+    if not has_tokens:
+        return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), None, None, None, None)
+    documents = np.random.default_rng(seed).permutation(training.documents())
+    if len(documents) < _FEWEST_DOCUMENTS:
+        return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), None, None, None)
+    count = max(1, round(len(documents) * min(0.2, _BLEND_TOKENS / sum(map(len, training)))))
+    table = TokenTable(training.in_documents(documents[count:]), own.mean, size)
+    fit = _products(training.in_documents(documents[:count]), own, past, None, table, "training")
+    baselines, both = (r2(series, _blend(fit, series)) for series in (_BASELINES, [*_BASELINES, _PAST]))
+    return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), baselines, both, both - baselines)
+
+
+def _products(
+    chunks: CodeFiles, own: Relations, past: Relations, full: Relations | None, table: TokenTable, part: str
+) -> np.ndarray:
+    """[n, 7, 7] sums over the used tokens."""
+    sums = torch.zeros(own.n, 7, 7, dtype=torch.float64)
+    done, total = 0, sum(map(len, chunks))
+    for chunk in chunks:
+        for codes in chunk.pieces(max(256, _CELLS // own.n)):
+            truth = codes.z.toarray()
+            series = [
+                np.ones_like(truth),
+                own.predict(codes),
+                codes.earlier(1).toarray(),
+                table.predict(codes),
+            ]
+            series += [past.predict(codes), truth, *([full.predict(codes)] if full else [])]
+            used = [torch.from_numpy(one[codes.mask]) for one in series]
+            for a, one in enumerate(used):
+                for b, other in enumerate(used[: a + 1]):
+                    sums[:, a, b] += torch.linalg.vecdot(one, other, dim=0)
+            progress.step(f"Predicting {part} codes", done := done + len(codes), total)
+    return (sums + sums.tril(-1).mT).numpy()
+
+
+def _blend(products: np.ndarray, series: list[int]) -> np.ndarray:
+    """[n, series] weights. Each feature's are drawn towards the blend that suits all features together."""
+    gram, wanted = products[:, series][:, :, series], products[:, series, _TRUTH]
+    shared = np.zeros(len(series))
+    shared[1:] = np.linalg.lstsq(gram.sum(0)[1:, 1:], wanted.sum(0)[1:], rcond=None)[0]
+    pull = _BLEND_RIDGE * gram.diagonal(axis1=1, axis2=2).mean(0) + 1e-12
+    return np.linalg.solve(gram + np.diag(pull), (wanted + pull * shared)[:, :, None])[:, :, 0]

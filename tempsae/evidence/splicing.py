@@ -1,0 +1,43 @@
+"""Cross-entropy recovered: (zeroed - spliced) / (zeroed - clean), editing only the used tokens."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempsae import progress
+from tempsae.codes import CodeFiles
+from tempsae.lm.language_model import LanguageModel, padded
+from tempsae.lm.sequences import groups
+from tempsae.model.dictionary import Dictionary
+
+
+def ce_recovered(model: LanguageModel, dictionary: Dictionary, held_out: CodeFiles, tokens: int) -> float | None:
+    """Over evenly spaced held-out sequences that hold about this many tokens."""
+    sequences = [pair for codes in held_out for pair in zip(*codes.by_sequence("tokens", "mask"), strict=True)]
+    stride = -(-sum(len(ids) for ids, _ in sequences) // tokens)
+    chosen = sorted(sequences[::stride], key=lambda pair: len(pair[0]))
+    losses, done = np.zeros(3), 0
+    for group in groups(chosen, lambda pair: len(pair[0]), 512):
+        ids, mask = (padded(column).to(model.device) for column in zip(*group, strict=True))
+        length = torch.tensor([len(one) for one, _ in group], device=model.device)
+        counted = mask.bool() & (torch.arange(ids.shape[1], device=model.device) < length[:, None] - 1)
+        losses += _losses(model, dictionary, ids, mask, counted)
+        progress.step("Splicing the dictionary in", done := done + len(group), len(chosen))
+    clean, spliced, zeroed = losses
+    return float((zeroed - spliced) / (zeroed - clean)) if zeroed > clean else None
+
+
+def _losses(model: LanguageModel, dictionary: Dictionary, ids: Tensor, mask: Tensor, counted: Tensor) -> list[float]:
+    used, losses = mask[..., None], []
+    for change in (
+        torch.zeros_like,
+        lambda x: (dictionary.decode(dictionary.encode(x)) - x) * used,
+        lambda x: -x * used,
+    ):
+        with model.editing(change):
+            logits = model.network(ids, use_cache=False).logits
+        each = torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten(), reduction="none"
+        )
+        losses.append(float(each[counted.flatten()].double().sum()))
+    return losses

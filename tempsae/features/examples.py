@@ -1,0 +1,124 @@
+"""Gathering features' top tokens and edges' best passages from a stream of codes, in bounded memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tempsae.codes import Codes
+from tempsae.evidence.counts import ByFeature
+from tempsae.lm.vocabulary import BROKEN, Vocabulary
+from tempsae.results import Context, Edge, Example, Feature
+
+PASSAGES = 5  # for each feature and edge, from different documents
+TOP_TOKENS = 10
+SILENT = "(never fired)"
+_STRONGEST = 20  # firings that label a feature which never passes the threshold
+_BEFORE, _AFTER = 12, 6  # tokens of context
+
+
+class _Spot(NamedTuple):
+    score: float
+    document: int
+    ids: tuple[int, ...]  # the whole sequence
+    position: int
+    values: tuple[float, ...]
+
+
+@dataclass
+class _Seen:
+    fired: int = 0
+    tokens: Counter[str] = field(default_factory=Counter)  # above the threshold
+    strongest: list[tuple[float, str]] = field(default_factory=list)
+    spots: list[_Spot] = field(default_factory=list)
+
+
+class Collector:
+    def __init__(self, edges: Sequence[Edge], vocabulary: Vocabulary, threshold: float) -> None:
+        self._edges, self._vocabulary, self._threshold = edges, vocabulary, threshold
+        self._seen = {feature: _Seen() for edge in edges for feature in (edge.source, edge.target)}
+        self._spots: list[list[_Spot]] = [[] for _ in edges]
+
+    def add(self, codes: Codes) -> None:
+        columns = ByFeature(codes)
+        texts: dict[int, str] = {}
+
+        def text_at(row: int) -> str:
+            """The token, or the whole characters that it is part of."""
+            if row not in texts:
+                texts[row] = self._vocabulary.piece(int(codes.tokens[row]))
+                if BROKEN in texts[row]:
+                    texts[row] = self._vocabulary.passage(_sequence(codes, row), [codes.position[row]], 0, 0)[0]
+            return texts[row]
+
+        for feature, seen in self._seen.items():
+            rows, values = columns.firings(feature)
+            rows, values = rows[values > 0], values[values > 0]
+            seen.fired += len(rows)
+            seen.tokens.update(map(text_at, rows[values > self._threshold].tolist()))
+            best = np.argsort(-values, kind="stable")[:_STRONGEST]
+            found = zip(values[best].tolist(), map(text_at, rows[best].tolist()), strict=True)
+            seen.strongest = sorted([*seen.strongest, *found], reverse=True)[:_STRONGEST]
+            _keep_best(seen.spots, codes, rows, values[None])
+        for edge, spots in zip(self._edges, self._spots, strict=True):
+            rows, *both = columns.meet(edge)
+            _keep_best(spots, codes, rows, np.stack(both))
+
+    def features(self) -> list[Feature]:
+        return [self._feature(feature, seen) for feature, seen in sorted(self._seen.items())]
+
+    def _feature(self, feature: int, seen: _Seen) -> Feature:
+        tokens = seen.tokens or Counter(text for _, text in seen.strongest)
+        contexts = []
+        for spot in seen.spots:
+            text, (span,) = self._vocabulary.passage(spot.ids, [spot.position], _BEFORE, _AFTER)
+            contexts.append(Context(text, span, spot.score, spot.score <= self._threshold))
+        largest = seen.strongest[0][0] if seen.strongest else 0.0
+        top = tokens.most_common(TOP_TOKENS)
+        return Feature(feature, label(tokens), seen.fired, seen.tokens.total(), largest, top, contexts)
+
+    def edges(self, features: Sequence[Feature]) -> list[Edge]:
+        labels = {feature.id: feature.label for feature in features}
+        return [
+            replace(
+                edge,
+                source_label=labels[edge.source],
+                target_label=labels[edge.target],
+                examples=[self._example(spot, edge.lag) for spot in spots],
+            )
+            for edge, spots in zip(self._edges, self._spots, strict=True)
+        ]
+
+    def _example(self, spot: _Spot, lag: int) -> Example:
+        text, spans = self._vocabulary.passage(spot.ids, [spot.position, spot.position + lag], _BEFORE, _AFTER)
+        return Example(text, spans[0], spans[1], spot.values[0], spot.values[1], spot.score <= self._threshold)
+
+
+def label(tokens: Counter[str]) -> str:
+    """Up to three of the commonest tokens, leaving out those with under a tenth of the first one's count."""
+    merged: Counter[str] = Counter()
+    for text, count in tokens.items():
+        merged[text.strip() or text.replace(" ", "\N{OPEN BOX}")[:3]] += count
+    top = merged.most_common(3)
+    return " | ".join(text for text, count in top if 10 * count >= top[0][1]) or SILENT
+
+
+def _sequence(codes: Codes, row: int) -> tuple[int, ...]:
+    return tuple(codes.tokens[row - codes.position[row] : row + codes.remaining[row] + 1].tolist())
+
+
+def _keep_best(spots: list[_Spot], codes: Codes, rows: np.ndarray, values: np.ndarray) -> None:
+    """Merge in the rows whose smallest value is largest, one for each document. `values` is [features, rows]."""
+    score = values.min(0)
+    order = np.flatnonzero(score > (spots[-1].score if len(spots) == PASSAGES else 0))
+    order = order[np.argsort(-score[order], kind="stable")]
+    for at in order[np.sort(np.unique(codes.document[rows[order]], return_index=True)[1])[:PASSAGES]]:
+        row = rows[at]
+        where = (int(codes.document[row]), _sequence(codes, row), int(codes.position[row]))
+        spots.append(_Spot(float(score[at]), *where, tuple(values[:, at].tolist())))
+    best: dict[int, _Spot] = {}
+    for spot in sorted(spots, key=lambda spot: -spot.score):
+        best.setdefault(spot.document, spot)
+    spots[:] = list(best.values())[:PASSAGES]

@@ -1,0 +1,1 @@
+"""Stage 1: the dictionary, by Adam on the joint objective."""

@@ -1,0 +1,71 @@
+"""Stage 1's batches: whole sequences, shuffled across the store anew in each epoch.
+
+A step's batch depends on its number alone, so a checkpoint's step is also its place in the data.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from tempsae.batch import Batch
+from tempsae.fit.joint.plan import Plan
+from tempsae.ranks import Ranks
+from tempsae.store.reader import LiveStore, Store
+from tempsae.store.split import first_tokens
+
+
+class Loader:
+    def __init__(self, store: Store, ids: np.ndarray, plan: Plan, device: torch.device, ranks: Ranks) -> None:
+        self._store, self._ids, self._plan, self._device, self._ranks = store, ids, plan, device, ranks
+        self._epoch_tokens = int(store.index.length[ids].sum())
+        self._epoch = lru_cache(2)(self._shuffle)
+
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """An epoch's sequences, and the number of tokens seen before each."""
+        ids = np.random.default_rng([self._plan.seed, 0, epoch]).permutation(self._ids)
+        length = self._store.index.length[ids]
+        return ids, epoch * self._epoch_tokens + np.cumsum(length) - length
+
+    def sequences(self, step: int) -> np.ndarray:
+        """The sequences that start within the step's stretch of tokens, or else the one that spans it."""
+        start, stop = step * self._plan.batch_size, (step + 1) * self._plan.batch_size
+        chosen = []
+        for epoch in range(start // self._epoch_tokens, (stop - 1) // self._epoch_tokens + 1):
+            ids, before = self._epoch(epoch)
+            first, last = np.searchsorted(before, [start, stop])
+            chosen.append(ids[first:last])
+        return found if len(found := np.concatenate(chosen)) else ids[last - 1 : last]
+
+    def _read(self, step: int) -> Batch:
+        everyone = self.sequences(step)
+        if len(mine := everyone[self._ranks.rank :: self._ranks.size]):
+            return self._store.read(mine, self._device)
+        idle = self._store.read(everyone[:1], self._device)  # this rank must still take part in the step
+        return replace(idle, mask=torch.zeros_like(idle.mask))
+
+    def batches(self, first_step: int) -> Iterator[Batch]:
+        """This rank's share of each step. For a GPU, the next is read and sent during the current one."""
+        steps, device = range(first_step, self._plan.steps), self._device
+        if device.type == "cpu" or isinstance(self._store, LiveStore):  # reading is itself work for the device
+            yield from map(self._read, steps)
+            return
+
+        def prepare(step: int) -> Batch:
+            torch.get_device_module(device).set_device(device)  # or pinning would open a context on the first GPU
+            return self._read(step)
+
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(prepare, first_step)
+            for step in steps:
+                batch, ahead = ahead.result(), reader.submit(prepare, step + 1)
+                yield batch
+
+    def sample(self, step: int, tokens: int) -> Iterator[Batch]:
+        """Random training sequences, the same on every rank."""
+        ids = np.random.default_rng([self._plan.seed, 1, step]).permutation(self._ids)
+        for group in self._store.grouped(first_tokens(self._store, ids, tokens), 2048):
+            yield self._store.read(group, self._device)

@@ -1,0 +1,146 @@
+"""Stage 1: Adam on the joint objective. Every rank holds the same parameters, and sums its gradients with the rest."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempsae.batch import Batch
+from tempsae.codes import Codes
+from tempsae.fit.joint import active_set, fused
+from tempsae.fit.joint.loader import Loader
+from tempsae.fit.joint.plan import Plan
+from tempsae.fit.joint.recycling import Sample, recycle, retire_copies
+from tempsae.model.objective import Objective, Terms
+from tempsae.ranks import Ranks
+
+_SAMPLE_TOKENS = 16_384
+_REFRESH_TOKENS = 262_144  # between refreshes of the active set, or 64 steps if that is longer
+_REFRESH_SHARE = 0.8  # of the steps; a later change would have no time to settle
+_SETTLING_STEPS = 120  # before which every feature looks merged, and recycling only undoes progress
+_SHORT_RUN_STEPS = 800
+_DEAD_AFTER = 500  # times the average feature's wait between firings
+_RELATIONS_LR = 0.02  # a weight of B or M is near 1 at any width
+
+
+class Trainer:
+    def __init__(self, plan: Plan, width: int, loader: Loader, device: torch.device, ranks: Ranks) -> None:
+        self.plan, self.step = plan, 0
+        self._loader, self._ranks = loader, ranks
+        self.model = model = Objective(width, plan.latents, plan.topk, plan.tau, plan.alpha > 0).to(device)
+        self._idle = torch.zeros(plan.latents, dtype=torch.int64, device=device)  # steps since each feature fired
+        relations_lr = _RELATIONS_LR / (1 if plan.topk else ((plan.tau + 1) * plan.latents) ** 0.5)
+        groups = [{"params": [model.W_enc, model.b_enc, model.W_dec, model.b_dec], "peak": plan.lr}]
+        if model.relates:
+            groups.append({"params": [model.relations], "peak": relations_lr})
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=plan.weight_decay, fused=True)
+        self._trained = [parameter for group in self._adam.param_groups for parameter in group["params"]]
+        for parameter in self._trained:
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that, with `step`, decide all that follows."""
+        state = {**self.model.state_dict(), "idle": self._idle}
+        for name, parameter in self.model.named_parameters():
+            state |= {f"{name}.{key}": tensor for key, tensor in self._adam.state.get(parameter, {}).items()}
+        return state
+
+    def restore(self, step: int, arrays: dict[str, np.ndarray]) -> None:
+        self.step = step
+        for name, tensor in self.state().items():
+            tensor.copy_(torch.from_numpy(arrays[name]))
+
+    @property
+    def dead(self) -> Tensor:
+        wait = self.plan.latents / (self.plan.topk or self.plan.latents)
+        return self._idle * self.plan.batch_size >= _DEAD_AFTER * wait
+
+    def run(self) -> Iterator[Terms]:
+        """Take the remaining steps, yielding this rank's share of the loss terms after each."""
+        for batch in self._loader.batches(self.step):
+            self._maintain()
+            yield self.take_step(batch)
+
+    def take_step(self, batch: Batch) -> Terms:
+        """One update. It never waits for the device."""
+        for group in self._adam.param_groups:
+            group["lr"] = group["peak"] * self.plan.rate(self.step)
+        self._adam.zero_grad()
+        used = self._ranks.sum(batch.mask.sum()).clamp(min=1)
+        terms = (self._update if self.plan.topk and used.is_cpu else self._update_plain)(batch, used)
+        self._idle.add_(1).mul_(self.model.b_enc.grad == 0)
+        self.step += 1
+        return Terms(*(term.detach() for term in terms))
+
+    def _update(self, batch: Batch, used: Tensor) -> Terms:
+        model, adam, ranks = self.model, self._adam, self._ranks
+        terms, encoder, decoder = fused.backward(model, batch, used, 1 / ranks.size, self.plan.weights)
+        for weight, gradient, unit in ((model.W_dec, decoder, True), (model.W_enc, encoder, False)):
+            fused.update(weight, gradient.summed(ranks), adam.state[weight], adam.param_groups[0], unit)
+        self._sum_gradients()
+        adam.step()  # it passes over the two matrices, which have no `grad`
+        model.constrain_relations()
+        return terms
+
+    def _update_plain(self, batch: Batch, used: Tensor) -> Terms:
+        model = self.model
+        terms = model(batch, used, 1 / self._ranks.size)
+        terms.total(*self.plan.weights).backward(inputs=self._trained)
+        self._sum_gradients()
+        # Only the turning of a unit row counts; Adam would waste its scale on the part that lengthens it.
+        turn, unit = model.W_dec.grad, model.W_dec.detach()
+        assert turn is not None
+        turn.addcmul_(torch.linalg.vecdot(turn, unit)[:, None], unit, value=-1)
+        self._adam.step()
+        model.constrain()
+        return terms
+
+    def _sum_gradients(self) -> None:
+        for parameter in self._trained:
+            if parameter.grad is not None:
+                self._ranks.sum(parameter.grad)
+
+    @torch.no_grad()
+    def _maintain(self) -> None:
+        """Each rank does the same work on the same sample, and then all take the leader's result."""
+        plan, model, step = self.plan, self.model, self.step
+        interval = min(max(64, _REFRESH_TOKENS // plan.batch_size), max(32, plan.steps // 12))
+        if step % interval:
+            return
+        generator = torch.Generator().manual_seed(int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0]))
+        sample_tokens = min(_SAMPLE_TOKENS, max(2048, interval * plan.batch_size // 12))
+        recycles = plan.topk and step >= _SETTLING_STEPS
+        if step == 0:
+            active_set.initialise(
+                model, self._loader.sample(step, _SAMPLE_TOKENS), generator, plan.steps < _SHORT_RUN_STEPS
+            )
+        elif step < _REFRESH_SHARE * plan.steps and (model.relates or recycles):
+            sample = Sample.of(model, self._loader.sample(step, sample_tokens))
+            if model.relates:
+                self._refresh(sample.codes)
+            if recycles:
+                last = step + interval >= _REFRESH_SHARE * plan.steps
+                self._forget(retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator))
+        model.constrain()
+        self._ranks.agree(*self.state().values())
+
+    def _refresh(self, codes: Codes) -> None:
+        model = self.model
+        model.order[:], targets = active_set.choose_active_set(model, codes)
+        if model.k:
+            active_set.move_slots(model.targets, targets, [model.relations, *self._moments(model.relations)])
+            model.targets[:] = targets
+
+    def _forget(self, features: Tensor) -> None:
+        """Drop what was learnt about features that have been replaced."""
+        model = self.model
+        self._idle[features] = 0
+        model.relations[:, features] = 0
+        for parameter in (model.W_enc, model.b_enc, model.W_dec):
+            first, second = self._moments(parameter)
+            first[features], second[features] = 0, second.mean()
+
+    def _moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
+        return self._adam.state[parameter]["exp_avg"], self._adam.state[parameter]["exp_avg_sq"]

@@ -1,0 +1,1 @@
+"""Stage 2: B and M, by a lasso on the frozen dictionary's codes."""

@@ -1,0 +1,161 @@
+"""Covariances between the columns of the refit's regression, from sums that add over chunks and processes.
+
+The rows are the used tokens t. Column (j, l) is z_{t-l}[j] less its mean where t - l is a used token of the
+same sequence, and zero elsewhere. Target i is the column (i, 0).
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from tempsae import devices, progress
+from tempsae.artifacts import capacity
+from tempsae.codes import Codes
+from tempsae.kernels import lag_grams
+from tempsae.kernels.lag_sums import add_lag_sums
+from tempsae.kernels.row_products import Columns, add_row_products
+from tempsae.lm.sequences import groups as runs_of
+from tempsae.model.relations import Edges, Usage
+from tempsae.ranks import ALONE, Ranks
+
+TABLE_BYTES = 4 << 30  # larger lag sums are not kept, but computed again from the codes, a block at a time
+DIRECT_WORK = 1e8  # operations
+GRAM_BYTES = 2 << 30
+BLOCK_BYTES = 1 << 29
+SLAB_BYTES = 24 << 20  # small enough to stay in the cache
+
+
+def _table_bytes(n: int, tau: int, device: torch.device) -> int:
+    """The size of the lag sums if they are to be kept, or else 0."""
+    size = 4 * (tau + 1) * n * n
+    gpu = devices.memory(device)
+    return size if size <= (gpu // 3 if gpu else min(TABLE_BYTES, capacity.memory() // 4)) else 0
+
+
+def memory_needed(n: int, tau: int, device: torch.device) -> int:
+    """Roughly, for a refit: the lag sums, the Gram matrices, the means at the borders, and a GPU's work on them."""
+    kept = _table_bytes(n, tau, device) + min(GRAM_BYTES, 4 * n * 256**2) + 12 * n * (tau + 1) ** 2
+    return kept + devices.working_bytes(device)
+
+
+class Moments:
+    def __init__(self, chunks: Iterable[Codes], n: int, tau: int, device: torch.device, ranks: Ranks = ALONE) -> None:
+        """`chunks` are this rank's codes, and are gone through many times."""
+        self.n, self.tau, self.device = n, tau, device
+        self._chunks, self._ranks = chunks, ranks
+        self.usage = Usage.of(chunks, n, ranks, device)
+        # rows[l, l'] counts the rows at which both lags are used; sums[j, l, l'] adds z_{t-l}[j] over them.
+        rows, sums = np.zeros((tau + 1, tau + 1)), np.zeros((n, tau + 1, tau + 1))
+        for codes in chunks:
+            _add_border_means(codes, rows, sums)
+        self.rows, self._sums = (ranks.sum(torch.from_numpy(total).to(device)).float() for total in (rows, sums))
+        self.pairs = self.rows.diagonal().clamp(min=1)
+        self.lag_means = (self._sums.diagonal(dim1=1, dim2=2) / self.pairs).T.contiguous()  # [tau + 1, n]
+        self._later_means = (self._sums[:, 0] / self.pairs).T.contiguous()
+        self._table = self._lag_sums(0, n, 1) if _table_bytes(n, tau, device) else None
+        self._block = n if self._table is not None else max(1, BLOCK_BYTES // (4 * (tau + 1) * n))
+
+    def _lag_sums(self, first: int, count: int, direction: int) -> Tensor:
+        sums = torch.zeros(min(count, self.n - first), self.tau + 1, self.n, device=self.device)
+        done = 0
+        for codes in self._chunks:
+            add_lag_sums(sums, codes.z[:, first : first + count], codes, direction)
+            if count == self.n:
+                done += int(codes.mask.sum()) * self._ranks.size
+                progress.step("Lag statistics", min(done, self.usage.tokens), self.usage.tokens)
+        return self._ranks.sum(sums)
+
+    def slabs(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """For each block J of features, centred sums [s, tau + delta, j] of z_t[j] z_{t+delta}[features[s]]."""
+        early, late = self.lag_means, self._later_means * self.pairs[:, None]
+        of_features = torch.cat([early[1:].flip(0), late])[:, features].T[:, :, None]
+        of_sources = torch.cat([late[1:].flip(0), early])
+        step = max(1, SLAB_BYTES // (4 * (2 * self.tau + 1) * min(self.n, 3072)))  # narrower ones would not vectorise
+        for first in range(0, self.n, self._block):
+            if self._table is None:
+                ahead = self._lag_sums(first, self._block, 1)
+                behind = self._lag_sums(first, self._block, -1).permute(2, 1, 0)
+                progress.step("Refit: checking a block at a time", first + len(ahead), self.n)
+            else:
+                ahead = behind = self._table
+            for start in range(0, len(ahead), step):
+                slab = lag_grams.slab(ahead[start : start + step], behind[:, :, start : start + step], features)
+                block = slice(first + start, first + start + slab.shape[2])
+                yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
+
+    def prefers_direct(self, residuals: Edges) -> bool:
+        """Whether `gradients` takes no time, or less than `slabs` would take to compute sums that are not kept."""
+        entries = np.minimum(np.bincount(residuals.target, self.usage.count[residuals.source]), self.usage.tokens)
+        firings = self.usage.count.sum()
+        work = (self.tau + 1) * (entries.sum() * firings / max(self.usage.tokens, 1) + 10 * firings + 10 * self.n**2)
+        return work < DIRECT_WORK or (self._table is None and entries.sum() < 4 * firings)
+
+    def gradients(self, residuals: Edges) -> Iterator[tuple[slice, Tensor]]:
+        """For each block of residuals, their exact products [residual, lag, source] with every column.
+
+        Residual r, counted from 0, is the sum of weight x column (source, lag) over the edges with target r.
+        """
+        count, means = residuals.target.max() + 1, self.lag_means.cpu().numpy()
+        for first in range(0, count, self._block):
+            block = slice(first, min(first + self._block, count))
+            source, target, lag, weight = residuals.take((residuals.target >= first) & (residuals.target < block.stop))
+            size, target = block.stop - first, target - first
+            gradient = torch.zeros(size, self.tau + 1, self.n, device=self.device)
+            totals, offsets = np.zeros((2, size, self.tau + 1), np.float32)
+            np.add.at(offsets, (target, lag), weight * means[lag, source])
+            for codes in self._chunks:
+                series = sparse.csr_array((len(codes), size), dtype=np.float32)  # the residuals, before centring
+                for at in np.unique(lag):
+                    matrix = sparse.csr_array(
+                        (weight[lag == at], (source[lag == at], target[lag == at])), (self.n, size)
+                    )
+                    series += replace(codes, z=codes.z @ matrix).earlier(at)
+                series = sparse.diags_array(codes.mask.astype(np.float32), format="csr") @ series
+                add_lag_sums(gradient, series, codes, -1)
+                totals += series.T @ np.stack([codes.used_at(-at) for at in range(self.tau + 1)], 1, dtype=np.float32)
+            total, offset = (torch.from_numpy(part).to(self.device) for part in (totals, offsets))
+            self._ranks.sum(gradient).addcmul_(
+                (self._ranks.sum(total) - offset @ self.rows)[:, :, None], self.lag_means, value=-1
+            )
+            for at in range(self.tau + 1):
+                gradient[:, at] -= offset @ self._sums[:, at].T
+            progress.step("Refit: checking a block at a time", block.stop, count)
+            yield block, gradient
+
+    def grams(self, groups: Sequence[Columns]) -> Iterator[Tensor]:
+        """The exact [targets, W, W] Gram matrices of each group's columns, from as few passes as memory allows."""
+        for some in runs_of(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
+            yield from self._grams(some)
+
+    def _grams(self, groups: Sequence[Columns]) -> list[Tensor]:
+        grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
+        # With the lag sums at hand, take the border rows from them. Without, add up the regression's own rows.
+        for codes in self._chunks:
+            add_row_products(grams, groups, codes, self.tau, borders=self._table is not None)
+        for group, gram in zip(groups, grams, strict=True):
+            self._ranks.sum(gram)
+            if self._table is not None:
+                lag_grams.gather(gram.neg_(), self._table, group.source, group.lag)
+        for group, gram in zip(groups, grams, strict=True):
+            mean, sums = self.lag_means[group.lag, group.source], self._sums[group.source, group.lag]
+            lag_grams.centre(gram, mean, sums, self.rows, group.lag)
+        return grams
+
+
+def _add_border_means(codes: Codes, rows: np.ndarray, sums: np.ndarray) -> None:
+    # Tokens fall into few patterns of used neighbours, so add up the codes by pattern first.
+    tau = len(rows) - 1
+    window = np.stack([codes.used_at(shift) for shift in range(-tau, tau + 1)], axis=1)
+    packed = np.packbits(window, axis=1)
+    _, first, pattern, count = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), True, True, True)
+    window = window[first].astype(np.float32)
+    behind = window[:, tau::-1]
+    rows += (behind * (window[:, tau] * count.astype(np.float64))[:, None]).T @ behind
+    members = sparse.csr_array((np.ones(len(codes), np.float32), (pattern, np.arange(len(codes)))))
+    totals = (members @ codes.z).T.tocsr()
+    for lag in range(tau + 1):
+        sums[:, lag] += totals @ (window[:, tau + lag, None] * window[:, lag : tau + lag + 1][:, ::-1])

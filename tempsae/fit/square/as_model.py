@@ -1,0 +1,50 @@
+"""The square solver's answer as an ordinary model and run."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tempsae.batch import Batch
+from tempsae.codes import CodeFiles
+from tempsae.fit import encoding
+from tempsae.fit.square.solver import SquareFit
+from tempsae.model.dictionary import Dictionary
+from tempsae.model.relations import Edges, Relations, Usage
+from tempsae.runs.folder import Model, codes_name, finish_run
+
+
+def dictionary_of(fit: SquareFit) -> Dictionary:
+    """With unit decoder rows, so that a code is a length in the data's own units."""
+    lengths = fit.mixing.norm(dim=0)
+    weights = {
+        "W_enc": fit.unmixing * lengths[:, None],
+        "b_enc": torch.zeros_like(lengths),
+        "b_in": fit.mean,
+        "W_dec": (fit.mixing / lengths).T,
+        "b_dec": fit.mean,
+    }
+    return Dictionary("linear", 0, {name: weight.contiguous() for name, weight in weights.items()})
+
+
+def relations_of(fit: SquareFit, usage: Usage) -> Relations:
+    lengths = fit.mixing.norm(dim=0)
+    matrices = torch.cat([fit.instantaneous[None], fit.lagged]) * lengths[:, None] / lengths
+    return Relations.of(Edges.of_dense(matrices), len(fit.lagged), usage, np.argsort(fit.order.long().numpy()))
+
+
+def save_square_run(folder: Path, fit: SquareFit, held_out: Batch, settings: dict[str, Any]) -> None:
+    """Finish a run that has no store, and so keeps no training codes."""
+    dictionary = dictionary_of(fit)
+    codes = CodeFiles([folder / codes_name("held-out", 0)], dictionary.features)
+    encoding.write_chunk(codes.paths[0], dictionary, [held_out], scored=True)
+    model = Model(dictionary, relations_of(fit, Usage.of(codes, codes.n)))
+    fields = {
+        "site": None,
+        "relations": "square",
+        "doubts": fit.doubts,
+        "quality": asdict(encoding.quality(codes)),
+    }
+    finish_run(folder, settings, model, codes.paths, fields)

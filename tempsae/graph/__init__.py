@@ -1,0 +1,1 @@
+"""Pooling, ranking and selecting edges. Nothing here reads or writes a file."""

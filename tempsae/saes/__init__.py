@@ -1,0 +1,1 @@
+"""Other libraries' SAEs, and our dictionaries in SAELens's format."""

@@ -1,0 +1,1 @@
+"""Activations on disk: writing them, reading them, and the held-out split."""

@@ -1,0 +1,94 @@
+"""Filling a store from a [sequences, positions, width] array. Every position counts, and stays float32."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+import xxhash
+
+from tempsae import progress
+from tempsae.artifacts import capacity
+from tempsae.errors import InputError
+from tempsae.store.writer import writing
+
+_SHARD_BYTES = 1 << 25
+
+
+class ArrayFile:
+    """An array on disk, read a shard at a time. Opening it checks every value."""
+
+    def __init__(self, path: Path) -> None:
+        self._array = _open(path)
+        shape = tuple(self._array.shape)
+        if len(shape) != 3 or 0 in shape:
+            raise InputError(f"{path} has shape {list(shape)}. Save it as [sequences, positions, width].")
+        self.sequences, self.positions, self.width = shape
+        self._step = max(1, _SHARD_BYTES // (4 * self.positions * self.width))
+        digest = xxhash.xxh3_64()
+        for start in range(0, self.sequences, self._step):
+            block = self._block(start)
+            if not np.isfinite(block).all():
+                sequence, position, _ = np.argwhere(~np.isfinite(block))[0]
+                raise InputError(
+                    f"{path} has an inf or a NaN (as float32) in sequence {start + sequence}, position {position}. "
+                    "Remove or repair that sequence."
+                )
+            digest.update(block.data)
+        self.settings = {"shape": list(shape), "content": digest.hexdigest()}
+
+    def _block(self, start: int) -> np.ndarray:
+        block = self._array[start : start + self._step]
+        with np.errstate(over="ignore"):
+            return np.ascontiguousarray(block.float() if isinstance(block, torch.Tensor) else block, np.float32)
+
+    def write(self, folder: Path, overwrite: bool) -> float | None:
+        """Write or finish the store. Returns tokens a second, or None if there was nothing to do."""
+
+        def describe() -> dict[str, Any]:
+            needed = self.sequences * self.positions * (4 * self.width + 5)
+            capacity.need_disk(folder, needed, "Choose another --out.")
+            progress.note(f"The store needs {capacity.size(needed)} of disk in {folder}.")
+            return {"site": None, "width": self.width, "outlier_cutoff": None}
+
+        with writing(folder, self.settings, (0, 1), overwrite, describe) as part:
+            if part is None or part.record["finished"]:
+                return None
+            first, started = part.record["sequences"], time.perf_counter()
+            for start in range(first, self.sequences, self._step):
+                block = self._block(start)
+                rows = len(block) * self.positions
+                columns = {
+                    "activations": block.reshape(rows, self.width),
+                    "tokens": np.zeros(rows, np.int32),
+                    "mask": np.ones(rows, bool),
+                }
+                documents = np.arange(start, start + len(block))
+                part.add(columns, np.full(len(block), self.positions), documents, str(self.settings["content"]))
+                progress.step("Storing", start + len(block), self.sequences)
+            part.finish()
+        return (self.sequences - first) * self.positions / (time.perf_counter() - started)
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"--from-array {path} is not a file. Check the path.")
+    try:
+        if path.suffix.lower() == ".npy":
+            array = np.lib.format.open_memmap(path, "r")
+            if array.dtype.kind not in "fiub":
+                raise ValueError(f"its type is {array.dtype}")
+            return array
+        if path.suffix.lower() == ".safetensors":
+            with safetensors.safe_open(path, "pt") as tensors:
+                names = list(tensors.keys())
+                if len(names) != 1 and "activations" not in names:
+                    raise ValueError(f"it holds {names}, and none is called 'activations'")
+                return tensors.get_tensor(names[0] if len(names) == 1 else "activations")
+        raise ValueError("its name ends in neither .npy nor .safetensors")
+    except (ValueError, EOFError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"{path} cannot be read as an array of real numbers: {error}. Save one with numpy.save or safetensors."
+        ) from error

@@ -1,0 +1,158 @@
+"""Filling a store from text: with a language model's activations, or with token ids alone for a live store."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from tempsae import progress
+from tempsae.artifacts import capacity, files
+from tempsae.errors import InputError
+from tempsae.lm import vocabulary
+from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.sequences import Tokens, groups, tokenise
+from tempsae.store.writer import PartWriter, writing
+from tempsae.text.sources import BUILTIN_TOKENS, Text, open_text
+
+SHARD_TOKENS = 32_768
+_ID_SHARD_TOKENS = 1 << 20
+_CALIBRATION_SEQUENCES = 32
+_BYTES_PER_TOKEN = 3.5  # of text, for estimates only
+
+
+def choose_text(data: Any, text_field: str | None, tokens: int | None) -> tuple[Text, int | None]:
+    """The text that --data names, and the number of tokens to stop at."""
+    text = open_text(data, text_field)
+    if text.endless and tokens is None:
+        raise InputError("A Hub data set is streamed, so it needs a length. Add --tokens, such as --tokens 5M.")
+    if text.is_builtin:
+        progress.note("No --data, so the text is Python's own library and help topics. The paper uses --data pile.")
+        tokens = tokens or BUILTIN_TOKENS
+    return text, tokens
+
+
+@dataclass
+class Extraction:
+    model: LanguageModel
+    text: Text
+    text_field: str | None
+    limit: int | None
+    batch_size: int | None = None
+    ids_only: bool = False
+
+    @property
+    def _stage(self) -> str:
+        return "Tokenising" if self.ids_only else "Extracting"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        text = {"data": self.text.identity, "text_field": self.text_field, "tokens": self.limit}
+        return asdict(self.model.site) | text
+
+    def write(self, folder: Path, share: tuple[int, int], overwrite: bool) -> float | None:
+        """Write or finish one share. Returns tokens a second, or None if there was nothing to do."""
+        self._total = 0
+        everything = self._counted(tokenise(self.text.documents(), self.model.tokenizer, self.model.site, self.limit))
+        head = list(islice(everything, _CALIBRATION_SEQUENCES))
+        if not head:
+            raise InputError("The text is empty: it holds no tokens. Check --data and --text-field.")
+        mine = (sequence for sequence in chain(head, everything) if sequence.document % share[1] == share[0])
+
+        def describe() -> dict[str, Any]:
+            self._announce(folder)
+            cutoff = self.model.outlier_cutoff([sequence.ids for sequence in head])
+            return {"site": asdict(self.model.site), "width": self.model.site.width, "outlier_cutoff": cutoff}
+
+        with writing(folder, self.settings, share, overwrite, describe) as part:
+            # Standard input has no name or size to go by, so a finished store is compared with it in full.
+            if part is None or (part.record["finished"] and not self.text.from_stdin):
+                return None
+            if part.record["tokens"] and not part.record["finished"]:
+                progress.note(f"Resuming after {part.record['tokens']:,} tokens.")
+            rate = self._fill(part, mine, share[1])
+        if self.limit and self._total < self.limit:
+            progress.warn(f"The text ran out after {self._total:,} of the {self.limit:,} tokens asked for.")
+        return rate
+
+    def _counted(self, sequences: Iterator[Tokens]) -> Iterator[Tokens]:
+        for sequence in sequences:
+            self._total += len(sequence.ids)
+            yield sequence
+
+    def _expected(self) -> int | None:
+        if self.text.size is None:
+            return self.limit
+        guess = int(self.text.size / _BYTES_PER_TOKEN) + 1
+        return guess if self.limit is None or 2 * guess < self.limit else self.limit
+
+    def _announce(self, folder: Path) -> None:
+        each = 4 if self.ids_only else 2 * self.model.site.width + 9
+        if (tokens := self._expected()) is None:
+            progress.note(f"The store needs {capacity.size(each * 1e6)} of disk for each million tokens.")
+            return
+        remedy = "Lower --tokens, choose another --out, or train with no store: `tempsae train --model NAME`."
+        capacity.need_disk(folder, each * tokens, remedy)
+        progress.note(f"About {tokens:,} tokens, which need {capacity.size(each * tokens)} of disk in {folder}.")
+
+    def _fill(self, part: PartWriter, sequences: Iterator[Tokens], shares: int) -> float | None:
+        digest = xxhash.xxh3_64()
+
+        def absorb(sequence: Tokens) -> None:
+            digest.update(len(sequence.ids).to_bytes(8, "little") + sequence.ids.tobytes())
+
+        for sequence in islice(sequences, part.record["sequences"]):
+            absorb(sequence)
+        changed = part.record["digest"] not in (None, digest.hexdigest())
+        if changed or (part.record["finished"] and next(sequences, None)):
+            raise InputError(
+                f"{part.folder} was made from different text. Choose another --out, or replace it with --overwrite."
+            )
+        if part.record["finished"]:
+            return None
+        if content := vocabulary.serialised(self.model.tokenizer):
+            files.write_bytes(part.folder / vocabulary.FILE, content)
+        if not self.ids_only:
+            self.model.loaded()
+        self._stage_total = (expected := self._expected()) and expected // shares
+        before, started = part.record["tokens"], time.perf_counter()
+        for group in groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS):
+            lengths = np.array([len(sequence.ids) for sequence in group])
+            columns = {"tokens": np.concatenate([sequence.ids for sequence in group])}
+            if not self.ids_only:
+                columns |= self._activations(group, part)
+            for sequence in group:
+                absorb(sequence)
+            part.add(columns, lengths, np.array([sequence.document for sequence in group]), digest.hexdigest())
+            self._report(part.record["tokens"])
+        part.finish()
+        progress.step(self._stage, part.record["tokens"], part.record["tokens"])
+        return (part.record["tokens"] - before) / (time.perf_counter() - started)
+
+    def _report(self, done: int) -> None:
+        total = self._stage_total and max(self._stage_total, done + 1)
+        progress.step(self._stage, done, total)
+
+    def _activations(self, group: list[Tokens], part: PartWriter) -> dict[str, np.ndarray]:
+        """float16 values, and for each token a power of two that brings them within float16's range."""
+        ids = [sequence.ids for sequence in group]
+        offsets = np.cumsum([0, *map(len, ids)])
+        device = self.model.device
+        stored = torch.empty(offsets[-1], self.model.site.width, dtype=torch.float16, device=device)
+        scale, norms = torch.empty(2, offsets[-1], device=device)
+        done = part.record["tokens"]
+        for index, hidden in self.model.read_each(ids, self.batch_size):
+            rows = slice(offsets[index], offsets[index + 1])
+            norms[rows] = hidden.norm(dim=-1)
+            scale[rows] = torch.exp2((torch.frexp(hidden.abs().amax(-1)).exponent - 15).clamp(min=0))
+            stored[rows] = hidden / scale[rows, None]
+            self._report(done := done + len(hidden))
+        position = torch.cat([torch.arange(len(sequence)) for sequence in ids])
+        tokens = torch.from_numpy(np.concatenate(ids)).long()
+        mask = self.model.usable(tokens, position, norms.cpu(), part.manifest["outlier_cutoff"])
+        return {"activations": stored.cpu().numpy(), "scale": scale.cpu().numpy(), "mask": mask.numpy()}

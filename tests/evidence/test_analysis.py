@@ -1,0 +1,194 @@
+"""aggregate, probe and eval, checked against counts made one token at a time."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import tempsae
+from tempsae import InputError
+from tempsae.analysis import evidence
+from tempsae.codes import CodeFiles, Codes
+from tempsae.evidence import prediction
+from tempsae.evidence.counts import Tallies, tally
+from tempsae.features.examples import PASSAGES
+from tempsae.fit.refit.moments import Moments
+from tempsae.fit.refit.solver import refit
+from tempsae.lm.vocabulary import Vocabulary
+from tempsae.results import Edge
+from tempsae.runs import saved
+from tempsae.runs.folder import Run
+from tempsae.store.split import split
+from tests import tiny
+from tests.fit.test_refit import codes_of
+
+
+def held_out(store, run):
+    """Each held-out sequence with its dense codes, zero where masked."""
+    store, model = tempsae.open_store(store), tempsae.load(run)
+    chosen = set(split(store).held_out.tolist())
+    return [(s, model.encode(s.activations) * s.mask[:, None]) for number, s in enumerate(store) if number in chosen]
+
+
+def test_aggb_is_the_signed_largest_entry_over_the_lags(text_run):
+    tempsae.aggregate(text_run, dense=True, min_lag=2)
+    saved, model = safetensors.numpy.load_file(text_run / "aggB.safetensors"), tempsae.load(text_run)
+    stack = torch.stack([model.B(lag) for lag in range(2, model.tau + 1)])
+    lag = stack.abs().argmax(0)
+    expected = stack.gather(0, lag[None])[0].numpy()
+    assert np.array_equal(saved["aggB"], expected) and len(saved["weight"]) == np.count_nonzero(expected) > 0
+    assert np.array_equal(saved["weight"], expected[saved["target"], saved["source"]])
+    assert np.array_equal(saved["lag"], lag[saved["target"], saved["source"]] + 2)
+
+
+def test_support_and_lift_are_held_out_counts(text_store, text_run):
+    sequences = held_out(text_store, text_run)
+    used = sum(int(sequence.mask.sum()) for sequence, _ in sequences)
+    edges = tempsae.aggregate(text_run, top=8).edges
+    assert len(edges) == 16
+    for edge in edges:
+        followed = [
+            bool(z[t + edge.lag, edge.target])
+            for sequence, z in sequences
+            for t in range(len(z) - edge.lag)
+            if z[t, edge.source] and sequence.mask[t + edge.lag]
+        ]
+        base = sum(int((z[:, edge.target] > 0).sum()) for _, z in sequences) / used
+        assert edge.support == sum(followed) and edge.lift == pytest.approx(np.mean(followed) / base)
+
+
+def test_ranking_options(text_run):
+    def delayed(**options):
+        return [edge for edge in tempsae.aggregate(text_run, top=5000, **options).edges if edge.lag]
+
+    for rank, name in [("standardised", "strength"), ("raw", "weight")]:
+        sizes = [abs(getattr(edge, name)) for edge in delayed(rank=rank)]
+        assert sizes == sorted(sizes, reverse=True)
+    assert not any(edge.source == edge.target for edge in delayed())
+    assert any(edge.source == edge.target for edge in delayed(self_edges=True))
+    count = Run(text_run).relations.count
+    assert min(min(count[edge.source], count[edge.target]) for edge in delayed(min_count=400)) >= 400
+    with pytest.raises(InputError, match="tau, 4"):
+        delayed(min_lag=5)
+
+
+def test_probe_reads_phrases_back(text_store, text_run):
+    result = tempsae.probe(text_run, threshold=0)
+    assert result.prompts == len(held_out(text_store, text_run))
+    marked = {
+        (one.text[slice(*one.source_span)].strip(), one.text[slice(*one.target_span)].strip(), edge.lag)
+        for edge in result.edges
+        for one in edge.examples
+    }
+    assert {("United", "States", 1), ("New", "York", 1)} <= marked
+    assert all(len(edge.examples) <= PASSAGES and edge.source_label for edge in result.edges + result.further)
+    assert result.further and min(edge.lag for edge in result.further) > 1
+
+
+def test_probe_counts_what_passes_the_threshold_and_marks_what_does_not(text_store, text_run):
+    z = torch.cat([z for _, z in held_out(text_store, text_run)])
+    threshold = float(z.amax(0).median()) + 1e-4
+    features = tempsae.probe(text_run, threshold=threshold).features
+    assert all(feature.above_threshold == (z[:, feature.id] > threshold).sum() for feature in features)
+    faint = [feature for feature in features if feature.fired and not feature.above_threshold]
+    assert faint and all(f.top_tokens and f.contexts and all(c.below_threshold for c in f.contexts) for f in faint)
+
+
+def test_probe_reads_new_text_or_another_store(tmp_path, tiny_model, text_run):
+    (path := tmp_path / "new.txt").write_text(" ".join(tiny.documents(30, seed=5)))
+    store = tempsae.extract(model=tiny_model, layer=1, data=path, context=32, out=tmp_path / "new").path
+    fresh, stored = (
+        tempsae.probe(text_run, prompts=25, threshold=0, **one) for one in ({"data": path}, {"store": store})
+    )
+    assert fresh.prompts == stored.prompts == 25
+    np.testing.assert_allclose(*([f.max_activation for f in one.features] for one in (fresh, stored)), atol=2e-3)
+    other = tempsae.extract(model=tiny_model, layer=0, data=path, out=tmp_path / "other").path
+    with pytest.raises(InputError, match=r"block 0 output.*block 1 output"):
+        tempsae.probe(text_run, store=other)
+
+
+def test_spans_cover_whole_characters(text_store):
+    text = "a 日本語 🙂 naïve"
+    ids, vocabulary = (
+        tiny.tokenizer()(text)["input_ids"],
+        Vocabulary(text_store, tempsae.open_store(text_store).site),
+    )
+    offsets = tiny.tokenizer()(text, return_offsets_mapping=True)["offset_mapping"]
+    assert len(ids) > len(text)
+    for position, span in enumerate(offsets):
+        assert vocabulary.passage(ids, [position], 99, 99) == (text, [span])
+        assert vocabulary.passage(ids, [position], 0, 0)[0] == text[slice(*span)]
+
+
+def test_a_new_selection_outdates_other_results(text_run):
+    tempsae.probe(text_run, top=5)
+    assert tempsae.info(text_run).details["results"]["probe"] == "current"
+    edges = tempsae.aggregate(text_run, top=5, min_lag=2).edges
+    assert tempsae.info(text_run).details["results"]["probe"] == "outdated"
+    assert all(edge.source_label is None for edge in saved.with_evidence(Run(text_run), edges))
+    assert [edge.lag for edge in tempsae.probe(text_run).edges] == [edge.lag for edge in edges]
+
+
+def test_eval_separates_structure_from_noise(text_run, trained_text_run):
+    result = tempsae.evaluate(text_run, against=trained_text_run)
+    assert 0.8 < result.ce_recovered < 1.2
+    assert result.r2_with_m > result.r2 > result.r2_own_past and result.r2_previous_token > 0.2
+    assert result.split_half_overlap > 50
+    assert result.shuffled_max_strength < result.edges[0].strength / 5
+    assert all(edge.lift_low <= edge.lift <= edge.lift_high and 0 < edge.documents <= 20 for edge in result.edges[:20])
+    assert all(edge.recurs == 1 for edge in result.edges) and result.against[0].matched_share == 1
+
+
+def test_unrelated_runs_share_no_edges_and_other_activations_are_refused(tmp_path, text_run, text_store, array_store):
+    untrained = tempsae.train(text_store, out=tmp_path / "a", latents=40, topk=0, tau=1, tokens=256).path
+    assert tempsae.evaluate(text_run, against=untrained, splice_tokens=0).against[0].delayed == 0
+    other = tempsae.train(array_store, out=tmp_path / "b", latents=8, topk=2, tau=1, tokens=256).path
+    with pytest.raises(InputError, match="cannot be matched"):
+        tempsae.evaluate(text_run, against=other)
+    with pytest.raises(InputError, match="trained on an array"):
+        tempsae.probe(other)
+
+
+def bigram_world(folder, seed):
+    """Feature 0 is token 0, which decides feature 1 next. Feature 2 decides feature 3 next, whatever its token."""
+    generator = np.random.default_rng(seed)
+    tokens, z = generator.integers(8, size=6000).astype(np.int32), np.zeros((6000, 4))
+    z[:, 0], z[:, 2] = (tokens == 0) * generator.uniform(0.9, 1.1, 6000), generator.random(6000) < 1 / 8
+    z[1:, 1], z[1:, 3] = (tokens == 0)[:-1] * generator.uniform(0.9, 1.1, 5999), z[:-1, 2]
+    codes = codes_of(z, [100] * 60)
+    path = folder / f"{seed}.safetensors"
+    safetensors.numpy.save_file(Codes(codes.z, codes.mask, codes.position, tokens, codes.document).arrays(), path)
+    return CodeFiles([path], 4)
+
+
+def test_an_edge_that_a_bigram_table_knows_is_not_marked(tmp_path):
+    edges = [Edge("delayed", 0, 1, 1, 1.0, 1.0), Edge("delayed", 2, 3, 1, 1.0, 1.0)]
+    evidence.add_token_control(edges, bigram_world(tmp_path, 0))
+    assert [edge.beyond_token for edge in edges] == [False, True]
+
+
+@pytest.mark.parametrize(("lag", "rates"), [(1, (0, 1 - 0.025**0.5)), (40, (0.025**0.5, 1))])
+def test_an_edge_in_two_documents_gets_the_interval_of_two_trials(lag, rates):
+    z = np.zeros((1000, 2))
+    z[[10, 110], 0], z[50::100, 1] = 1, 1
+    counts = tally([codes_of(z, [100] * 10)], [Edge("delayed", 0, 1, lag, 1.0, 1.0)], np.arange(10))
+    assert counts.interval(0)[:, 0] == pytest.approx(np.array(rates) / 0.01)
+
+
+@pytest.mark.parametrize("documents", [1, 2, 3, 30])
+def test_lift_intervals_cover_the_truth_when_documents_differ(documents):
+    generator = np.random.default_rng(documents)
+    chances = np.zeros((100, 300))
+    chances[:documents] = 20
+    support = generator.binomial(chances.astype(int), generator.beta(1, 1, chances.shape)).astype(float)
+    low, high = Tallies(support, chances, np.full_like(chances, 30), np.full((100, 1), 1000.0)).interval(0)
+    assert ((low <= 0.5 / 0.03) & (high >= 0.5 / 0.03)).mean() >= 0.9
+
+
+def test_r2_gives_each_predictor_its_planted_share(tmp_path):
+    training, test = bigram_world(tmp_path, 0), bigram_world(tmp_path, 1)
+    moments = Moments(training, 4, 2, torch.device("cpu"))
+    full, past, own = (refit(moments, 0.005, sources) for sources in ("all", "delayed", "own"))
+    scores = prediction.score(training, test, full, past, own, True, 0)
+    found = (scores.r2, scores.r2_own_past, scores.r2_previous_token, scores.r2_baselines, scores.r2_added)
+    assert found == pytest.approx((0.5, 0, 0.25, 0.25, 0.25), abs=0.03)

@@ -1,0 +1,110 @@
+"""The order, skipping and sharing of a recipe's steps, with stand-ins for the commands."""
+
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import tempsae
+from tempsae.artifacts import folders
+from tempsae.commands import COMMANDS
+from tempsae.pipeline.recipe import STEPS
+
+SEEDS = "grid.train.seed=[1, 2]"
+
+
+@pytest.fixture
+def current(monkeypatch):
+    """The results that count as saved and current, by step."""
+    found = {}
+    monkeypatch.setattr("tempsae.runs.saved.saved", lambda name, settings: found.get(name))
+    return found
+
+
+@pytest.fixture
+def calls(monkeypatch, tmp_path, current):
+    made = []
+    for name in STEPS:
+
+        def record(name=name, **values):
+            made.append((name, COMMANDS[name].settings(**values)))
+            return name
+
+        monkeypatch.setitem(COMMANDS, name, replace(COMMANDS[name], function=record))
+    monkeypatch.chdir(tmp_path)
+    return made
+
+
+def names(calls):
+    return [name for name, _ in calls]
+
+
+def test_steps_are_chained_and_given_the_flags_of_run(calls):
+    result = tempsae.run("quickstart", out="out", set="export=true", device="cpu", trust_remote_code=True)
+    steps = dict(calls)
+    assert list(result.points[0].steps) == [
+        "extract",
+        "train",
+        "aggregate",
+        "probe",
+        "eval",
+        "report",
+        "export",
+    ]
+    assert steps["extract"].out == steps["train"].store == "out/store"
+    assert steps["train"].out == steps["eval"].run == str(result.path) == "out/run"
+    assert (steps["report"].runs, steps["export"].out) == (("out/run",), "out/run/export")
+    assert steps["probe"].device == "cpu" and steps["extract"].trust_remote_code
+    assert not steps["train"].overwrite
+
+
+def test_a_current_result_is_returned_and_not_made_again(calls, current):
+    current["probe"] = "saved"
+    assert tempsae.run("quickstart").points[0].steps["probe"] == "saved"
+    assert names(calls) == ["extract", "train", "aggregate", "eval", "report"]
+
+
+def test_streaming_has_no_store(calls):
+    tempsae.run("quickstart", set=["extract=false", "train.model=gpt2"])
+    assert names(calls)[0] == "train" and calls[0][1].store is None
+
+
+def test_a_grid_extracts_once_and_ends_on_an_overlay(calls):
+    result = tempsae.run("quickstart", out="out", set=SEEDS, overwrite=True)
+    assert [step.overwrite for name, step in calls if name == "extract"] == [True]
+    assert [step.seed for name, step in calls if name == "train"] == [1, 2]
+    assert (calls[-1][1].runs, calls[-1][1].out) == (("out/seed-1", "out/seed-2"), "out/report.html")
+    assert result.path == Path("out")
+    assert [point.values for point in result.points] == [{"train.seed": 1}, {"train.seed": 2}]
+
+
+def test_an_index_runs_one_point_and_never_clears_the_shared_store(calls):
+    result = tempsae.run("quickstart", out="out", set=SEEDS, index=1, overwrite=True)
+    steps = dict(calls)
+    assert result.path == Path("out/seed-2") and names(calls).count("report") == 1
+    assert steps["train"].overwrite and not steps["extract"].overwrite
+    with pytest.raises(tempsae.InputError, match="from 0 to 1"):
+        tempsae.run("quickstart", set=SEEDS, index=2)
+
+
+def test_an_index_waits_for_the_job_that_is_extracting(calls):
+    waiting = threading.Event()
+
+    def job():
+        with tempsae.listen(lambda event: event.text.startswith("Waiting") and waiting.set()):
+            tempsae.run("quickstart", out="out", set=SEEDS, index=0)
+
+    thread = threading.Thread(target=job)
+    with folders.locked(Path("out"), "store"):
+        thread.start()
+        assert waiting.wait(60) and not calls
+    thread.join()
+    assert names(calls)[:2] == ["extract", "train"]
+
+
+def test_later_ranks_only_extract_and_train(calls, monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    tempsae.run("quickstart", set=SEEDS)
+    assert names(calls) == ["extract", "train", "train"]

@@ -1,0 +1,90 @@
+"""Edges as CSV and GraphML, and the folder that an export claims."""
+
+import csv
+import json
+from dataclasses import replace
+
+import networkx as nx
+import pytest
+
+import tempsae
+from tempsae.errors import InputError
+from tempsae.reporting.edge_files import FORMATS
+from tempsae.reporting.naming import Names
+from tempsae.results import Edge
+from tempsae.runs.folder import Run
+
+EDGE = Edge("delayed", 1, 2, 3, -0.5, -0.25, support=7, beyond_token=False, verdict="fail")
+
+
+def rows_of(content):
+    return list(csv.DictReader(content.decode().splitlines(keepends=True)))
+
+
+def test_both_files_share_a_folder_with_labels_and_evidence(text_run, tmp_path):
+    tempsae.probe(text_run, top=5)
+    edges = tempsae.evaluate(text_run, splice_tokens=0).edges
+    top, labels = edges[0], tmp_path / "labels.json"
+    labels.write_text(json.dumps({top.source: "mine 🙂"}))
+    table, graph = (tempsae.export(text_run, out=tmp_path, format=form, labels=labels).path for form in FORMATS)
+    rows = rows_of(table.read_bytes())
+    assert len(rows) == len(edges)
+    assert (rows[0]["source_label"], rows[0]["target_label"].lstrip("'")) == ("mine 🙂", top.target_label)
+    assert (float(rows[0]["lift_low"]), rows[0]["verdict"]) == (top.lift_low, "")
+    graph = nx.read_graphml(graph, node_type=int, force_multigraph=True)
+    assert graph.number_of_edges() == len(edges)
+    assert graph.nodes[top.source]["label"] == "mine 🙂"
+    assert graph[top.source][top.target]["e0"]["lift_low"] == top.lift_low
+
+
+@pytest.mark.parametrize("label", ["=SUM(A1)", "+1", "-x", "@a", "\t=1", "\r=1", " =1"])
+def test_a_cell_that_looks_like_a_formula_stays_text(trained_text_run, label):
+    edge = replace(EDGE, source_label=label, target_label='a=b, "c"\n')
+    (row,) = rows_of(FORMATS["csv"].content([edge], Names(Run(trained_text_run), None)))
+    assert (row["source_label"], row["target_label"], row["weight"]) == (
+        f"'{label}",
+        edge.target_label,
+        "-0.5",
+    )
+
+
+def test_graphml_keeps_parallel_edges_any_text_and_links(trained_text_run):
+    run = Run(trained_text_run)
+    run.manifest["neuronpedia"] = 'model/20-res"?#'
+    edges = [replace(EDGE, source_label="\x1b[0m\0<&>\r\n🙂"), replace(EDGE, kind="instantaneous", lag=0)]
+    graph = nx.parse_graphml(FORMATS["graphml"].content(edges, Names(run, None)).decode(), node_type=int)
+    delayed, instantaneous = graph[1][2].values()
+    assert (delayed["lag"], instantaneous["lag"], delayed["beyond_token"]) == (3, 0, False)
+    assert delayed["source_label"] == "\\x1b[0m\\x00<&>\\r\n🙂"
+    assert graph.nodes[2]["link"] == "https://www.neuronpedia.org/model/20-res%22%3F%23/2"
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_another_programs_file_needs_overwrite(text_run, tmp_path, form):
+    path = tmp_path / f"edges.{form}"
+    path.write_text("source,target\n")
+    with pytest.raises(InputError, match="--overwrite"):
+        tempsae.export(text_run, out=tmp_path, format=form)
+    assert path.read_text() == "source,target\n"
+    tempsae.export(text_run, out=tmp_path, format=form, overwrite=True)
+    assert tempsae.export(text_run, out=tmp_path, format=form).path == path
+
+
+def test_a_finished_saelens_export_is_left_alone_and_checked(trained_text_run, tmp_path):
+    weights = tempsae.export(trained_text_run, out=tmp_path).path / "sae_weights.safetensors"
+    before = weights.stat().st_ino
+    tempsae.export(trained_text_run, out=tmp_path)
+    assert weights.stat().st_ino == before and (tmp_path / "relations.safetensors").exists()
+    weights.write_bytes(b"cut")
+    with pytest.raises(InputError, match="damaged"):
+        tempsae.export(trained_text_run, out=tmp_path)
+    tempsae.export(trained_text_run, out=tmp_path, overwrite=True)
+
+
+def test_a_dense_dictionary_exports_its_edges_only(tmp_path):
+    run = tempsae.synth(dim=3, samples=20_000, min_mcc=0, out=tmp_path / "run").path
+    with pytest.raises(InputError, match="--format csv"):
+        tempsae.export(run, out=tmp_path / "sae")
+    assert not (tmp_path / "sae").exists()
+    rows = rows_of(tempsae.export(run, out=tmp_path, format="csv").path.read_bytes())
+    assert rows and all(row["lift"] == "" for row in rows)

@@ -1,0 +1,161 @@
+"""SAELens's SAEs in tempsae, and tempsae's dictionaries in SAELens."""
+
+import json
+
+import numpy as np
+import pytest
+import sae_lens
+import torch
+from sae_lens.saes.sae import SAEMetadata
+
+import tempsae
+from tempsae import InputError
+from tempsae.runs.folder import Run
+from tempsae.saes import pretrained
+from tests import tiny
+
+ARCHITECTURES = {
+    "topk": ("TopK", {"k": 5}),
+    "rescaled topk": ("TopK", {"k": 5, "rescale_acts_by_decoder_norm": True}),
+    "jumprelu": ("JumpReLU", {"apply_b_dec_to_input": False}),
+    "relu": ("Standard", {}),
+    "gated": ("Gated", {}),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:That explained variance is low", "ignore:\\s*This SAE has non-empty")
+
+
+def save_sae(folder, model, kind="topk", hook="blocks.1.hook_resid_post", width=32, config=None, **metadata):
+    name, options = ARCHITECTURES[kind]
+    described = SAEMetadata(**{"model_name": str(model), "hook_name": hook, "prepend_bos": False, **metadata})
+    settings = getattr(sae_lens, f"{name}SAEConfig")(
+        d_in=width, d_sae=48, metadata=described, **options | (config or {})
+    )
+    torch.manual_seed(0)
+    sae = getattr(sae_lens, f"{name}SAE")(settings)
+    for key, weight in sae.named_parameters():
+        weight.data.normal_(std=0.3 if key[0] in "Wr" else 0.01)
+        weight.data += {"threshold": 0.04, "b_enc": -0.02, "b_gate": -0.03}.get(key, 0)
+    sae.save_model(folder)
+    return sae
+
+
+def assert_same(theirs, ours, x):
+    with torch.no_grad():
+        z, tolerance = theirs.encode(x), 1e-5 * float(x.abs().max())
+        assert z.any() and torch.equal(z != 0, ours.encode(x) != 0)
+        torch.testing.assert_close(ours.encode(x), z, atol=tolerance, rtol=1e-4)
+        torch.testing.assert_close(ours.decode(z), theirs.decode(z), atol=tolerance, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture_gives_the_same_codes_here_and_after_export(tmp_path, tiny_model, text_store, kind):
+    sae = save_sae(tmp_path / "sae", tiny_model, kind)
+    run = tempsae.train(text_store, sae=tmp_path / "sae", tau=3, out=tmp_path / "run").path
+    x = tempsae.open_store(text_store).read(np.arange(20)).activations
+    assert_same(sae, tempsae.load(run), x)
+    assert_same(sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "back").path), tempsae.load(run), x)
+    assert any(edge.examples for edge in tempsae.probe(run, top=5).edges)
+
+
+def test_an_export_works_on_raw_activations_with_a_large_mean(tmp_path):
+    x = 50 + 30 * torch.randn(60, 16, 12, generator=torch.Generator().manual_seed(0))
+    run = tempsae.train(tiny.store_of(x.numpy(), tmp_path), latents=24, topk=4, tau=2, out=tmp_path / "run").path
+    assert_same(sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "sae").path), tempsae.load(run), x)
+    assert (tmp_path / "sae" / "relations.safetensors").is_file()
+
+
+def test_an_export_reads_transformer_lens_activations_at_its_hook(tmp_path, text_store, text_run):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    sae = sae_lens.SAE.load_from_disk(tempsae.export(text_run, out=tmp_path / "sae").path)
+    sequence, hook = next(iter(tempsae.open_store(text_store))), sae.cfg.metadata.hook_name
+    bridge = TransformerBridge.boot_transformers(sae.cfg.metadata.model_name, device="cpu")
+    x = bridge.run_with_cache(sequence.tokens[None])[1][hook][0]
+    torch.testing.assert_close(x, sequence.activations, rtol=1e-3, atol=1e-5)
+    assert_same(sae, tempsae.load(text_run), x)
+
+
+def test_keep_relates_the_most_frequent_features_under_their_own_ids(tmp_path, tiny_model, text_store):
+    sae = save_sae(tmp_path / "sae", tiny_model, "jumprelu", neuronpedia_id="tiny/1-res")
+    with pytest.warns(UserWarning, match="explained variance is low"):
+        run = tempsae.train(text_store, sae=tmp_path / "sae", keep=12, tau=3, out=tmp_path / "run").path
+    counts = sum((sae.encode(one.activations[one.mask]) > 0).sum(0) for one in tempsae.open_store(text_store))
+    kept = Run(run).relations.kept
+    assert len(kept) == 12 and set(kept) <= set(counts.topk(14).indices.tolist())
+    result = tempsae.evaluate(run)
+    assert result.edges and {end for edge in result.edges for end in (edge.source, edge.target)} <= set(kept)
+    assert result.r2 > 0 and "tiny/1-res" in tempsae.report(run).path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [("resid_pre", "input"), ("resid_post", "output"), ("mlp_out", "mlp"), ("attn_out", "attention")],
+)
+def test_extract_follows_the_sae(tmp_path, tiny_model, text_file, name, hook):
+    centring = {"center_writing_weights": True}
+    save_sae(
+        tmp_path / "sae",
+        tiny_model,
+        hook=f"blocks.2.hook_{name}",
+        prepend_bos=True,
+        model_from_pretrained_kwargs=centring,
+    )
+    store = tempsae.open_store(
+        tempsae.extract(sae=tmp_path / "sae", data=text_file, tokens=600, out=tmp_path / "s").path
+    )
+    assert (store.site.model, store.site.layer, store.site.hook) == (str(tiny_model), 2, hook)
+    for sequence in store:
+        assert sequence.tokens[0] == tiny.tokenizer().bos_token_id and not sequence.mask[0]
+        assert sequence.activations.mean(1).abs().max() < 1e-3 * sequence.activations.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "gpt2-small"}, r"differ in model.*block 1 output.*openai-community/gpt2"),
+        ({"hook": "blocks.1.hook_resid_pre"}, r"differ in hook.*block 1 output.*block 1 input"),
+        ({"width": 16}, r"differ in width.*width 32.*width 16"),
+        ({"model_from_pretrained_kwargs": {"center_writing_weights": True}}, "differ in preprocessing"),
+        ({"hook": "blocks.1.attn.hook_z"}, "reads blocks.1.attn.hook_z, which tempsae cannot reproduce"),
+        ({"config": {"normalize_activations": "layer_norm"}}, "layer_norm, which tempsae cannot reproduce"),
+        ({"config": {"normalize_activations": "expected_average_only_in"}}, "lacks the scale"),
+    ],
+)
+def test_an_sae_that_does_not_suit_the_store_is_refused(tmp_path, tiny_model, text_store, changes, message):
+    save_sae(tmp_path / "sae", **{"model": tiny_model} | changes)
+    with pytest.raises(InputError, match=message):
+        tempsae.train(text_store, sae=tmp_path / "sae", out=tmp_path / "run")
+
+
+def test_another_tokenizer_or_architecture_is_refused(tmp_path, text_file):
+    model = tiny.save_model(tmp_path / "model", "gpt_neox")
+    save_sae(tmp_path / "sae", model, hook="blocks.2.hook_resid_pre")  # the same place as block 1's output
+    store = tempsae.extract(model=model, layer=1, data=text_file, tokens=900, out=tmp_path / "store").path
+    changed = type(tiny.tokenizer()).from_pretrained(model)
+    changed.add_tokens(["new"])
+    changed.save_pretrained(model)
+    with pytest.raises(InputError, match="differ in tokenizer"):
+        tempsae.train(store, sae=tmp_path / "sae", out=tmp_path / "run")
+    config = json.loads((tmp_path / "sae/cfg.json").read_text()) | {"architecture": "matching_pursuit"}
+    (tmp_path / "sae/cfg.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="architecture matching_pursuit"):
+        tempsae.train(store, sae=tmp_path / "sae", out=tmp_path / "run")
+
+
+def test_the_gemma_scope_recipe_names_a_registered_sae():
+    from importlib.resources import files
+
+    import yaml
+
+    name = yaml.safe_load((files("tempsae_recipes") / "gemma-scope.yaml").read_text())["extract"]["sae"]
+    assert pretrained.registered(name) == ("gemma-scope-2b-pt-res-canonical", "layer_20/width_16k/canonical")
+    with pytest.raises(InputError, match="Did you mean 'layer_20/width_16k/canonical'"):
+        pretrained.registered(name + "s")
+
+
+def test_the_gemma_scope_recipe_runs_on_a_tiny_gemma(tmp_path, text_file):
+    save_sae(tmp_path / "sae", tiny.save_model(tmp_path / "gemma", "gemma2"), "jumprelu", prepend_bos=True)
+    changes = [f"extract.sae={tmp_path / 'sae'}", f"extract.data={text_file}", "extract.tokens=8k"]
+    result = tempsae.run("gemma-scope", set=changes, out=tmp_path / "out")
+    assert any(edge.source_label for edge in result.points[0].steps["eval"].edges)
+    assert (result.path / "report.html").is_file()
