@@ -69,9 +69,7 @@ class Steering:
         self._blocks = [
             block.repeat(2, 1).to(model.device) for block in _prompts(run, length, settings).split(_ROWS // 2)
         ]
-        with torch.no_grad():
-            body = model.network.base_model
-            self._caches = [body(block[:, :-1], use_cache=True).past_key_values for block in self._blocks]
+        self._caches = [model.run(block[:, :-1], cache=True).cache for block in self._blocks]
 
     def differences(self, edge: Edge) -> np.ndarray:
         """For each prompt, the target's activation when the source is steered, less that under its control."""
@@ -92,22 +90,16 @@ class Steering:
 
     def _continue(self, token: Tensor, cache: Any, push: Tensor, draws: Tensor) -> Tensor:
         """The codes of the last of len(draws) sampled tokens, or zeros where training would have masked it."""
-        model, seen = self._model, []
+        model, site = self._model, self._model.site.point
         for draw in draws:
-            with model.editing(lambda _, push=push: push[:, None]):  # type: ignore[misc]
-                logits = model.network(token, past_key_values=cache, use_cache=True).logits[:, -1]
+            edits = {site: lambda _, push=push: push[:, None]}
+            logits = model.run(token, edits=edits, logits="last", cache=cache).logits
             cumulative = logits.float().softmax(-1).cumsum(-1)
             token = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
             push = torch.zeros_like(push)
-
-        def note(x: Tensor) -> Tensor:
-            seen.append(x[:, 0])
-            return torch.zeros_like(x)
-
-        with model.editing(note):
-            model.network.base_model(token, past_key_values=cache, use_cache=True)
-            used = model.usable(token[:, 0], torch.ones_like(token[:, 0]), seen[0].norm(dim=-1), self._cutoff)
-            return self._dictionary.encode(seen[0]) * used[:, None]
+        seen = model.run(token, read=[site], cache=cache).activations[site][:, 0]
+        used = model.usable(token[:, 0], torch.ones_like(token[:, 0]), seen.norm(dim=-1), self._cutoff)
+        return self._dictionary.encode(seen) * used[:, None]
 
 
 def _prompts(run: Run, length: int, settings: InterveneSettings) -> Tensor:

@@ -34,8 +34,7 @@ def _losses(model: LanguageModel, dictionary: Dictionary, ids: Tensor, mask: Ten
         lambda x: (dictionary.decode(dictionary.encode(x)) - x) * used,
         lambda x: -x * used,
     ):
-        with model.editing(change):
-            logits = model.network(ids, use_cache=False).logits
+        logits = model.run(ids, edits={model.site.point: change}, logits="all").logits
         each = torch.nn.functional.cross_entropy(
             logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten(), reduction="none"
         )

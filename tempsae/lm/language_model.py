@@ -1,9 +1,9 @@
-"""A causal language model, read at one site through nnsight, or edited there."""
+"""A causal language model, read and edited through nnsight at any of its blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,9 +14,20 @@ from tempsae.batch import Batch
 from tempsae.errors import InputError, TempsaeError
 from tempsae.kernels import matmul
 from tempsae.lm import hub
-from tempsae.lm.site import Site
+from tempsae.lm.site import Point, Site
 
 OUTLIER_FACTOR = 5.0  # a token is masked when its norm exceeds the median by this factor
+_ORDER = ("input", "attention", "mlp", "output")  # within a block
+
+Change = Callable[[Tensor], Tensor]
+
+
+class Pass(NamedTuple):
+    """What one forward pass gave."""
+
+    activations: dict[Point, Tensor]  # each [rows, T, d], in float32
+    logits: Tensor  # [rows, vocabulary] for "last", [rows, T, vocabulary] for "all", and empty for "none"
+    cache: Any
 
 
 class LanguageModel:
@@ -50,12 +61,12 @@ class LanguageModel:
 
     def loaded(self) -> Self:
         """Load everything now, so that a failure comes early and no rate includes the wait."""
-        _ = self.tokenizer, self._path, self._traced
+        _ = self.tokenizer, self._blocks, self._traced
         return self
 
     @cached_property
-    def _path(self) -> str:
-        """The dotted name of the module at whose input or output the site lies."""
+    def _blocks(self) -> str:
+        """The dotted name of the list of blocks."""
         depth = self.network.config.get_text_config().num_hidden_layers
         stacks = [
             (sum(weight.numel() for weight in module.parameters()), name)
@@ -66,13 +77,17 @@ class LanguageModel:
             raise InputError(
                 f"Cannot find the {depth} blocks of {self.site.model}. Store its activations with --from-array."
             )
-        path = f"{max(stacks)[1]}.{self.site.layer}"
+        return max(stacks)[1]
+
+    def _path(self, point: Point) -> str:
+        """The dotted name of the module at whose input or output the point lies."""
+        path = f"{self._blocks}.{point.layer}"
         block = self.network.get_submodule(path)
-        if self.site.hook in ("input", "output"):
+        if point.hook in ("input", "output"):
             return path
         if hasattr(block, "post_feedforward_layernorm"):  # these normalise a sublayer's output before adding it
-            return f"{path}.post_{'feedforward' if self.site.hook == 'mlp' else 'attention'}_layernorm"
-        names = ("mlp",) if self.site.hook == "mlp" else ("self_attn", "attention", "attn")
+            return f"{path}.post_{'feedforward' if point.hook == 'mlp' else 'attention'}_layernorm"
+        names = ("mlp",) if point.hook == "mlp" else ("self_attn", "attention", "attn")
         return f"{path}.{next(name for name in names if hasattr(block, name))}"
 
     @cached_property
@@ -87,14 +102,53 @@ class LanguageModel:
         return torch.tensor([*self.tokenizer.all_special_ids, *added], dtype=torch.int64)
 
     @torch.no_grad()
+    def run(
+        self,
+        tokens: Tensor,
+        *,
+        read: Sequence[Point] = (),
+        edits: Mapping[Point, Change] | None = None,
+        logits: Literal["none", "last", "all"] = "none",
+        cache: Any = None,
+    ) -> Pass:
+        """One forward pass over [rows, T] ids. Padding on the right changes nothing before it.
+
+        Each edit adds `change(activations)` at its point, and a point that is also read is read after its edit.
+        `cache=True` starts a key-value cache, and a cache from an earlier pass is continued in place. Without
+        logits or a cache, no block runs after the last point.
+        """
+        edits, whole = edits or {}, logits != "none" or cache is not None
+        options: dict[str, Any] = {"use_cache": cache is not None}
+        if cache is not None and cache is not True:
+            options["past_key_values"] = cache
+        if logits != "all" and "logits_to_keep" in inspect.signature(self.network.forward).parameters:
+            options["logits_to_keep"] = 1
+        points = sorted({*read, *edits}, key=lambda point: (point.layer, _ORDER.index(point.hook)))
+        seen, outputs = {}, []
+        with self._traced.trace(tokens.to(self.device), **options) as tracer:
+            for point in points:
+                hidden = self._visit(point, edits.get(point))
+                if point in read:
+                    seen[point] = self._as_stored(hidden)
+            if not whole:
+                tracer.stop()
+            outputs.append(self._traced.output)
+        scores = torch.empty(0) if logits == "none" else outputs[0].logits[:, -1 if logits == "last" else slice(None)]
+        return Pass(seen, scores, None if cache is None else outputs[0].past_key_values)
+
+    def _visit(self, point: Point, change: Change | None) -> Tensor:
+        """Inside a trace, wait for the model to reach the point, and edit it there."""
+        envoy, side = self._traced.get(self._path(point)), "input" if point.hook == "input" else "output"
+        value = getattr(envoy, side)
+        hidden = value[0] if isinstance(value, tuple) else value
+        if change:
+            hidden = hidden + change(self._as_stored(hidden)).to(hidden.dtype)
+            setattr(envoy, side, (hidden, *value[1:]) if isinstance(value, tuple) else hidden)
+        return hidden
+
     def read(self, tokens: Tensor) -> Tensor:
-        """[rows, T] ids -> [rows, T, d], running no later block. Padding on the right changes nothing before it."""
-        envoy = self._traced.get(self._path)
-        at_input = self.site.hook == "input"
-        with self._traced.trace(tokens.to(self.device), use_cache=False) as tracer:
-            value = (envoy.input if at_input else envoy.output).save()
-            tracer.stop()
-        return self._as_stored(value[0] if isinstance(value, tuple) else value)
+        """[rows, T] ids -> [rows, T, d] at the site."""
+        return self.run(tokens, read=[self.site.point]).activations[self.site.point]
 
     def _as_stored(self, hidden: Tensor) -> Tensor:
         hidden = hidden.float()
@@ -135,23 +189,6 @@ class LanguageModel:
         if not len(norms):
             raise InputError("The first documents are one token long, so no token could be used. Give longer text.")
         return OUTLIER_FACTOR * float(norms.median())
-
-    @contextmanager
-    def editing(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """Within the block, every forward pass adds `change(activations)` at the site, both [rows, T, d]."""
-
-        def edited(value: Any) -> Any:
-            hidden = value[0] if isinstance(value, tuple) else value
-            hidden = hidden + change(self._as_stored(hidden)).to(hidden.dtype)
-            return (hidden, *value[1:]) if isinstance(value, tuple) else hidden
-
-        module = self.network.get_submodule(self._path)
-        if self.site.hook == "input":
-            handle = module.register_forward_pre_hook(lambda _, inputs: edited(inputs))
-        else:
-            handle = module.register_forward_hook(lambda _, __, output: edited(output))
-        with handle, torch.no_grad():
-            yield
 
 
 def padded(sequences: Sequence[np.ndarray]) -> Tensor:

@@ -1,7 +1,7 @@
 """Which activations of which language model: all that is needed to compute them again."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tempsae.errors import InputError
 from tempsae.lm import hub
@@ -10,6 +10,13 @@ HOOKS = {"output": "output", "input": "input", "mlp": "MLP output", "attention":
 
 # Families whose `mlp` and attention modules are known to return just what they add to the residual stream.
 _PLAIN_SUBLAYERS = "gpt_neox gpt2 gpt_neo gptj llama mistral qwen2 qwen3 gemma gemma2 gemma3_text olmo2 phi phi3"
+
+
+class Point(NamedTuple):
+    """A place in the model: a block, and a key of HOOKS."""
+
+    layer: int
+    hook: str = "output"
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,10 @@ class Site:
     centred: bool  # whether each vector has its own mean removed, as TransformerLens's weight centring does
     dtype: str
     stands_for: str | None  # the SAE's model, where the user gave a folder in its place
+
+    @property
+    def point(self) -> Point:
+        return Point(self.layer, self.hook)
 
     def reads_as(self, other: "Site | None") -> bool:
         """Whether a dictionary for one site suits the other."""

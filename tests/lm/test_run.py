@@ -1,0 +1,40 @@
+"""Reading and editing through nnsight, against plain torch hooks."""
+
+import pytest
+import torch
+
+from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.site import Point, Wanted, resolve
+from tests import tiny
+
+TOKENS = torch.arange(10, 34).reshape(3, 8)
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    site, _ = resolve(Wanted(str(tiny_model), layer=1), 32, "float32", False)
+    return LanguageModel(site, torch.device("cpu"))
+
+
+def test_edits_and_reads_at_several_points_match_plain_hooks(model):
+    network, seen = tiny.network("gpt_neox"), {}
+    blocks = network.gpt_neox.layers
+    blocks[0].register_forward_pre_hook(lambda _, inputs: (inputs[0] + inputs[0].flip(-1), *inputs[1:]))
+    blocks[1].mlp.register_forward_hook(lambda _, __, output: 3 * output)
+    blocks[1].mlp.register_forward_hook(lambda _, __, output: seen.update({Point(1, "mlp"): output}))
+    blocks[2].register_forward_hook(lambda _, __, output: seen.update({Point(2): output}))
+    expected = network(TOKENS).logits
+    edits = {Point(1, "mlp"): lambda x: 2 * x, Point(0, "input"): lambda x: x.flip(-1)}
+    found = model.run(TOKENS, read=[Point(2), Point(1, "mlp")], edits=edits, logits="all")
+    torch.testing.assert_close((found.activations, found.logits), (seen, expected))
+    assert not torch.allclose(model.run(TOKENS, logits="all").logits, expected, atol=1e-3)
+
+
+def test_a_cache_continues_an_edited_pass(model):
+    first = torch.arange(8)[:, None] < 5
+    whole = model.run(TOKENS, read=[Point(1)], edits={Point(0): lambda x: x.flip(-1) * first}, logits="last")
+    cache = model.run(TOKENS[:, :5], edits={Point(0): lambda x: x.flip(-1)}, cache=True).cache
+    model.run(TOKENS[:, 5:6], read=[Point(0)], cache=cache)
+    rest = model.run(TOKENS[:, 6:], read=[Point(1)], logits="last", cache=cache)
+    torch.testing.assert_close(rest.logits, whole.logits)
+    torch.testing.assert_close(rest.activations[Point(1)], whole.activations[Point(1)][:, 6:])
