@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 
 from tempsae import devices, progress
-from tempsae.activations import site as sites
 from tempsae.artifacts import folders
 from tempsae.errors import InputError
+from tempsae.lm import site as sites
 from tempsae.lm.language_model import LanguageModel
 from tempsae.ranks import Ranks
 from tempsae.results import ExtractResult

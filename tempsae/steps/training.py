@@ -8,12 +8,12 @@ import torch
 import xxhash
 
 from tempsae import devices, progress
-from tempsae.activations import site as sites
 from tempsae.artifacts import folders
 from tempsae.errors import InputError
 from tempsae.fit.joint.loop import require_wandb
 from tempsae.fit.joint.plan import FEATURES_PER_DIMENSION
 from tempsae.fit.solvers import Fitting, check_shape
+from tempsae.lm import site as sites
 from tempsae.model.dictionary import Dictionary
 from tempsae.ranks import Ranks
 from tempsae.results import TrainResult
