@@ -1,6 +1,5 @@
 """A user's own names for features, read from JSON, YAML or CSV."""
 
-import csv
 import io
 import json
 import re
@@ -13,7 +12,7 @@ import yaml
 from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.settings.base import Location
-from tempsae.text import streams, tables
+from tempsae.text import records, streams, tables
 
 # Where it was written, the id, and the label.
 _Entry = tuple[str, str, Any]
@@ -30,7 +29,8 @@ def read_labels(location: Location | None, features: int) -> dict[int, str]:
     if path.suffix.lower() not in readers:
         raise InputError(f"{path} is not a labels file: its name must end in {', '.join(readers)}.")
     try:
-        text = "".join(streams.pieces(iter([path.read_bytes()]), str(path)))
+        with path.open("rb") as file:
+            text = "".join(streams.lines(streams.Stream(file), str(path)))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check --labels.") from error
 
@@ -81,31 +81,12 @@ def _yaml(text: str, name: str) -> Iterator[_Entry]:
 
 def _table(text: str, name: str) -> Iterator[_Entry]:
     lines = io.StringIO(text).readlines()
-    try:
-        first, delimiter, header = _header(lines, name)
-        reader = csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = [(first + 1 + reader.line_num, row) for row in reader]
-    except csv.Error as error:
-        raise InputError(
-            f'{name} is not valid CSV ({error}). Put a label in quotes, and write each quote inside it as "".'
-        ) from error
-    for line, row in rows:
-        if not any(map(str.strip, row)) or tables.names_of([cell.lower() for cell in row]) == header:
-            continue
-        if any(map(str.strip, row[len(header) :])):
-            raise InputError(
-                f"{name}, line {line}: the row has more cells than the header's {len(header)}. "
-                f"Put quotes around a label that holds {delimiter!r}."
-            )
-        cells = dict(zip(header, row, strict=False))
-        yield f"{name}, line {line}", cells.get("id", ""), cells.get("label")
-
-
-def _header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
-    """The line that names both columns, which also shows the delimiter."""
-    for index, line in enumerate(lines[: tables.TITLE_LINES]):
-        for delimiter in tables.DELIMITERS:
-            names = tables.split_names(line.lower(), delimiter)
-            if names.count("id") == names.count("label") == 1:
-                return index, delimiter, names
-    raise InputError(f"{name} has no header with one `id` and one `label` column. Begin it with `id,label`.")
+    for header in tables.headers(lines, "id", "label"):
+        columns = [*records.matches("id", header.names), *records.matches("label", header.names)]
+        if [column.lower() for column in columns] == ["id", "label"]:
+            break
+    else:
+        raise InputError(f"{name} has no header with one `id` and one `label` column. Begin it with `id,label`.")
+    for where, row in tables.rows(iter(lines[header.line :]), header, name):
+        cells = dict(zip(header.names, row, strict=False))
+        yield where, cells.get(columns[0], ""), cells.get(columns[1])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tempsae.errors import InputError, TempsaeError, redact
-from tempsae.text import fields, paths
+from tempsae.text import paths, records
 from tempsae.text.plain import cut
 from tempsae.text.resolved import Source
 
@@ -38,7 +38,7 @@ def open_hub(source: str, field: str) -> Source:
             )
         dataset = splits[split]
         names = dataset.column_names or next(iter(dataset), {field: None})
-        column = fields.choose(field, list(names), source)
+        column = records.choose(field, list(names), source)
         dataset = dataset.select_columns([column])
         if not any(map(str.strip, _texts(dataset, column, source))):
             raise InputError(f"There is no text in the field {column!r} of {source}. Name another source.")
@@ -64,10 +64,10 @@ def open_hub(source: str, field: str) -> Source:
 
 
 def _texts(dataset: Any, column: str, source: str) -> Iterator[str]:
-    for number, record in enumerate(dataset, 1):
-        text = fields.text_of(record[column], column, f"{source}, row {number}")
+    rows = ((f"{source}, row {number}", record) for number, record in enumerate(dataset, 1))
+    for text in records.texts(rows, column):
         # Nobody can mend a record on the Hub, so one over the limit is cut rather than refused.
-        yield from cut([text]) if len(text) > fields.RECORD_CHARACTERS else [text]
+        yield from cut([text]) if len(text) > records.RECORD_CHARACTERS else [text]
 
 
 def _revision(name: str) -> str:

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
 from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.text import paths, streams
-from tempsae.text.formats import Reader, declared_format, is_foreign, opened
+from tempsae.text.formats import Reader, declared_format, is_foreign
 from tempsae.text.resolved import Source
 
 _CHECKED_FILES = 16
 _CHECKED_CHARACTERS = 4_000_000  # over all the files checked
-_PEEKED_BYTES = 1 << 20
+_HASHED_BYTES = 1 << 20
 
 
 def open_files(source: str, field: str) -> Source:
@@ -38,24 +39,16 @@ def open_files(source: str, field: str) -> Source:
 def open_stdin(field: str) -> Source:
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("--data - reads standard input, but nothing is piped in. Pipe text, or name a file.")
-    return _open_stream(streams.blocks(sys.stdin.buffer), "standard input", field)
+    return open_pipe(sys.stdin.buffer, "standard input", field)
 
 
-def open_pipe(source: str, field: str) -> Source:
-    """A named pipe, such as the shell makes for <(command)."""
-
-    def chunks() -> streams.Chunks:
-        with opened(Path(source)) as file:
-            yield from streams.blocks(file)
-
-    return _open_stream(chunks(), source, field)
-
-
-def _open_stream(chunks: streams.Chunks, name: str, field: str) -> Source:
-    head, chunks = streams.peek(chunks, _PEEKED_BYTES)
+def open_pipe(pipe: IO[bytes], name: str, field: str) -> Source:
+    """Standard input, or a named pipe such as the shell makes for <(command)."""
+    stream = streams.Stream(pipe, _HASHED_BYTES)
+    identity = {"name": "-", "xxh3": xxhash.xxh3_64_hexdigest(stream.peek())}
     reader = Reader(name, field)
-    rest = filter(str.strip, reader.stream(chunks))
-    start = streams.take(rest, _PEEKED_BYTES)
+    rest = filter(str.strip, reader.stream(stream))
+    start = streams.take(rest, _CHECKED_CHARACTERS // 4)
     if not start:
         raise _empty(name)
     unread = [chain(start, rest)]
@@ -65,7 +58,6 @@ def _open_stream(chunks: streams.Chunks, name: str, field: str) -> Source:
             raise InputError(f"The text from {name} can be read only once. Save it to a file, and name that.")
         return unread.pop()
 
-    identity = {"name": "-", "xxh3": xxhash.xxh3_64_hexdigest(head)}
     return Source(texts, identity, None, reader.has_fields, piped=True)
 
 

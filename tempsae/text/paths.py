@@ -11,7 +11,7 @@ import xxhash
 
 from tempsae.artifacts.folders import kind_of, read_manifest
 from tempsae.errors import InputError, TempsaeError
-from tempsae.text.formats import opened, unreadable
+from tempsae.text.streams import opened, unreadable
 
 WHOLE_HASH_BYTES = 256 << 20
 _SAMPLED_FILES = 256

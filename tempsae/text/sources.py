@@ -3,15 +3,17 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.text import local
 from tempsae.text.builtin import open_builtin
-from tempsae.text.fields import DEFAULT_FIELD
 from tempsae.text.hub import open_hub
+from tempsae.text.records import DEFAULT_FIELD
 from tempsae.text.resolved import Source
+from tempsae.text.streams import opened
 
 BUILTIN_TOKENS = 100_000
 PILE = "hf:monology/pile-uncopyrighted"
@@ -69,5 +71,5 @@ def _open(source: str, field: str) -> Source:
     if "://" in source:
         raise InputError("--data does not fetch URLs. Download the file, or name a Hub data set as hf:NAME.")
     if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
-        return local.open_pipe(source, field)
+        return local.open_pipe(opened(Path(source)), source, field)
     return local.open_files(source, field)

@@ -4,17 +4,19 @@ import gzip
 import io
 import json
 import shlex
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import chain
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
-
-import zstandard
 
 from tempsae.errors import InputError
 
-Chunks = Iterator[bytes]
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BLOCK = 1 << 14
 
@@ -23,80 +25,53 @@ _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd opens with a skippab
 _CONTROLS = bytes([*range(8), *range(14, 26), *range(28, 32)])
 
 
-class _Joined(io.RawIOBase):
-    """Chunks of bytes as a file."""
+class Stream(io.BufferedReader):
+    """Buffers a buffered file again, so that `peek` fills up even from a slow pipe. Its owner closes the file."""
 
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = filter(None, chunks)
-        self._left = memoryview(b"")
+    def __init__(self, file: Any, peeked: int = BLOCK) -> None:
+        super().__init__(file, peeked)
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        left = self._left or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(left))
-        buffer[:count], self._left = left[:count], left[count:]
-        return count
+    def close(self) -> None:
+        pass
 
 
-def blocks(file: Any) -> Chunks:
-    return iter(partial(file.read, BLOCK), b"")
-
-
-def peek(chunks: Chunks, count: int) -> tuple[bytes, Chunks]:
-    """The first `count` bytes, and all of the chunks again."""
-    head = bytearray()
-    while len(head) < count and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    return bytes(head[:count]), chain([bytes(head)], chunks)
-
-
-def is_compressed(head: bytes) -> bool:
-    return head.startswith((_GZIP, *_ZSTD))
-
-
-def decompressed(chunks: Chunks, name: str) -> Chunks:
-    """Undo gzip or Zstandard. The content decides, since downloads often keep a stale suffix."""
-    head, chunks = peek(chunks, 4)
+def opened(path: Path) -> io.BufferedReader:
     try:
-        if head.startswith(_GZIP):
-            yield from blocks(gzip.GzipFile(fileobj=_Joined(chunks)))
-        elif head.startswith(_ZSTD):
-            yield from _zstd(chunks)
-        else:
-            yield from chunks
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        return path.open("rb")
+    except OSError as error:
+        raise unreadable(error) from error
+
+
+def unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions.")
+
+
+@contextmanager
+def decompressed(file: io.BufferedReader, name: str) -> Iterator[Stream]:
+    """Undo gzip or Zstandard. The content decides, since downloads often keep a stale suffix."""
+    unpacked: Any = file
+    if file.peek().startswith(_GZIP):
+        unpacked = gzip.GzipFile(fileobj=file)
+    elif file.peek().startswith(_ZSTD):
+        unpacked = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    try:
+        yield Stream(unpacked)
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"{name} is truncated or damaged ({error}). Copy or download it again.") from error
-
-
-def _zstd(chunks: Chunks) -> Chunks:
-    # zstandard's own file reader takes a truncated frame for a whole one.
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    file = _Joined(chunks)
-    frame = decompressor.decompressobj()
-    while data := file.read(1024):  # small reads bound what one call can expand to
-        while data:
-            if frame.eof:
-                frame = decompressor.decompressobj()
-            yield frame.decompress(data)
-            data = frame.unused_data
-    if not frame.eof:
-        raise EOFError("it ends inside a frame")
 
 
 def is_binary(head: bytes) -> bool:
     """Whether the first bytes of a file are something other than text."""
     if json.detect_encoding(head) in ("utf-16", "utf-32"):  # so named only with a byte-order mark
         return False
+    head = head[:4096]
     controls = len(head) - len(head.translate(None, _CONTROLS))
     return controls > max(1, len(head) / 50) or b"\0" in head[:4] or head.startswith(b"%PDF-")
 
 
-def pieces(chunks: Chunks, name: str) -> Iterator[str]:
+def lines(stream: Stream, name: str) -> Iterator[str]:
     """The lines, with every kind of line end as LF. A long line comes in several pieces."""
-    head, chunks = peek(chunks, 4)
-    text = io.TextIOWrapper(io.BufferedReader(_Joined(chunks)), encoding=json.detect_encoding(head))
+    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()))
     line = 1
     try:
         while piece := text.readline(BLOCK):
@@ -109,6 +84,9 @@ def pieces(chunks: Chunks, name: str) -> Iterator[str]:
             f"{error.encoding.upper()}. Unless the file is damaged, convert it from the encoding that it was "
             f"saved in, for example: {iconv('WINDOWS-1252', name)}"
         ) from error
+    finally:
+        if not stream.closed:
+            text.detach()
 
 
 def iconv(encoding: str, name: str) -> str:
@@ -126,7 +104,6 @@ def take(parts: Iterable[str], characters: int) -> list[str]:
     taken = []
     for part in parts:
         taken.append(part)
-        characters -= len(part)
-        if characters <= 0:
+        if (characters := characters - len(part)) <= 0:
             break
     return taken

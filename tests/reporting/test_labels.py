@@ -38,7 +38,7 @@ def test_every_form_gives_the_same_labels(tmp_path, name, content):
         ("a.yaml", "3: x\n03: y", "line 2: feature 3 is labelled twice"),
         ("a.yaml", "3: a: b", "not valid YAML.*line 1"),
         ("a.csv", "3,x\n", "Begin it with `id,label`"),
-        ("a.csv", "id,label\n3,x,y\n", "line 2.*more cells"),
+        ("a.csv", "id,label\n3,x,y\n", "line 2: the header has 2 columns, but this row has 3"),
         ("a.csv", 'id,label\n3,"x\n4,y\n', "not valid CSV"),
         ("a.csv", "id,label\n3,naïve\n".encode("cp1252"), "line 2.*not valid UTF-8"),
         ("a.xlsx", "", "must end in"),

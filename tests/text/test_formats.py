@@ -1,5 +1,6 @@
 """Each format as people save it gives the clean file's documents, or a message with the file and line."""
 
+import csv
 import gzip
 import io
 import json
@@ -8,12 +9,12 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
 
 from tempsae import InputError
-from tempsae.text import fields
+from tempsae.text import records as text_records
 from tempsae.text.plain import DOCUMENT_CHARACTERS
 from tempsae.text.sources import open_text
+from tempsae.text.streams import zstd
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -57,7 +58,8 @@ SAVED_AS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: f"\n\n{text}\n  \n".encode(),
     "gzip": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
-    "zstd": lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd.compress(text.encode()),
+    "zstd": lambda text: zstd.compress(text[:9].encode()) + zstd.compress(text[9:].encode()),
 }
 
 
@@ -89,7 +91,7 @@ LAYOUTS = {
     "rows.parquet": parquet(id=range(5), Text=[None, *TEXTS, ""]),
     "bytes.parquet": parquet(text=[text.encode() for text in TEXTS]),
     "rows.parquet.gz": gzip.compress(parquet(text=TEXTS)),
-    "rows.parquet.zst": zstandard.compress(parquet(text=TEXTS)),
+    "rows.parquet.zst": zstd.compress(parquet(text=TEXTS)),
     "part-00000": parquet(text=TEXTS),
 }
 
@@ -162,7 +164,7 @@ REFUSALS = {
     "footer.csv": (CSV + "3 rows\n", "line 6: the header has 2 columns, but this row has 1"),
     "quote.csv": (CSV + '3,"open\n4,more\n', "line 6: the row's quotes do not pair up"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "truncated or damaged"),
-    "cut.jsonl.zst": (zstandard.compress(JSONL.encode())[:-3], "truncated or damaged"),
+    "cut.jsonl.zst": (zstd.compress(JSONL.encode())[:-3], "truncated or damaged"),
     "cut.parquet": (parquet(text=TEXTS)[:-20], "not a whole Parquet file"),
 }
 
@@ -182,9 +184,11 @@ def test_json_records_may_straddle_the_window(read, indent):
 
 
 def test_a_record_over_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(fields, "RECORD_CHARACTERS", 200_000)
+    monkeypatch.setattr(text_records, "RECORD_CHARACTERS", 200_000)
     fits, over = "x" * 190_000, "x" * 200_001
+    limit = csv.field_size_limit()
     assert read("a.csv", f"text\n{fits}\n") == [fits]
+    assert csv.field_size_limit() == limit < len(fits)
     for name, content in {
         "a.jsonl": f'{{"text": "a"}}\n{{"text": "{over}"}}\n',
         "endless.jsonl": f'{{"text": "a"}}\n{{"text": "{over * 3}',
