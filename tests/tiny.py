@@ -72,6 +72,14 @@ def network(family, seed=0, **changes):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
+def scrambled(model):
+    """Fresh gains and biases are 1 and 0, which would hide a misread one."""
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight.data += 0.3 * weight.data.new_empty(weight.shape).normal_()
+    return model
+
+
 def save_model(folder, family):
     return save_network(folder, network(family))
 

@@ -89,6 +89,33 @@ def revision(name: str) -> str:
         return Path(hf_hub_download(name, "config.json")).parent.name
 
 
+def local_folder(name: str, commit: str) -> Path | None:
+    """Where the model's files lie on this machine, without asking the Hub."""
+    if is_folder(name):
+        return Path(name) if Path(name).is_dir() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=commit)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def has_file(name: str, commit: str | None, file: str) -> bool:
+    if is_folder(name):
+        return (Path(name) / file).exists()
+    from transformers.utils import cached_file
+
+    with fetching(f"the model {name}"):
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        return cached_file(name, file, revision=commit, **lenient) is not None
+
+
+def adapter_refusal(name: str) -> InputError:
+    return InputError(
+        f"{name} holds an adapter (adapter_config.json), which would not be applied. Merge it into its model with "
+        "PEFT's merge_and_unload, save that in a new folder, and give the folder."
+    )
+
+
 def load(loader: Any, name: str, pinned: str | None, trust_remote_code: bool, **options: Any) -> Any:
     """Call a transformers class's `from_pretrained`, at the revision `pinned`."""
     if is_folder(name) and not (Path(name) / "config.json").is_file():

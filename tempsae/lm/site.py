@@ -49,6 +49,11 @@ class Site:
     def point(self) -> Point:
         return Point(self.layer, self.hook)
 
+    @property
+    def in_stream(self) -> bool:
+        """Whether its vectors lie in the residual stream's space: they are the stream, or are added to it."""
+        return self.hook in ("input", "attention", "middle", "mlp", "output")
+
     def reads_as(self, other: "Site | None") -> bool:
         """Whether a dictionary for one site suits the other."""
         names = ("model", "revision", "layer", "hook", "tokenizer", "centred")

@@ -1,0 +1,174 @@
+"""A model's files: its structure without weights, and as many of its weights as are needed, each accounted for."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tempsae import progress
+from tempsae.artifacts import capacity
+from tempsae.errors import InputError
+from tempsae.lm import hub
+from tempsae.lm.layout import Layout, within
+
+# Constants that older versions of transformers saved, and heads that only read the model.
+_IDLE = re.compile(
+    r"(\.(masked_bias|causal_mask|inv_freq|position_ids)|\.(attn|attention)\.bias)$"
+    r"|^(score|classifier|v_head|multiple_choice_head)\."
+)
+# Some versions of transformers ignore these settings unless attention is computed the plain way.
+_NEEDS_EAGER = ("attn_logit_softcapping", "scale_attn_by_inverse_layer_idx")
+
+
+class Checkpoint:
+    def __init__(self, name: str, revision: str | None, trust_remote_code: bool = False) -> None:
+        self.name, self._revision, self._trusted = name, revision, trust_remote_code
+
+    def part(self, loader: Any, **options: Any) -> Any:
+        return hub.load(loader, self.name, self._revision, self._trusted, **options)
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        self._refuse_ambiguous_files()
+        config = self.part(AutoConfig)
+        if config.is_encoder_decoder or not getattr(config.get_text_config(), "num_hidden_layers", None):
+            raise self._not_a_language_model(config)
+        if not self._trusted:
+            self._mind_own_code(config)
+        return config
+
+    def _refuse_ambiguous_files(self) -> None:
+        if hub.has_file(self.name, self._revision, "adapter_config.json"):
+            raise hub.adapter_refusal(self.name)
+        for single in ("model.safetensors", "pytorch_model.bin") if hub.is_folder(self.name) else ():
+            path = Path(self.name) / single
+            if path.exists() and any(path.parent.glob(f"{path.stem}-0*-of-0*{path.suffix}")):
+                raise InputError(
+                    f"{self.name} holds two sets of weights, {single} and numbered shards. Remove the stale one."
+                )
+
+    def _mind_own_code(self, config: Any) -> None:
+        """Unless trusted, transformers runs its own class for a family that it knows, whatever the folder says."""
+        import transformers
+
+        if own := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM"):
+            advice = "If you trust that code, add --trust-remote-code."
+            if not hasattr(transformers, own.rpartition(".")[2]):
+                raise InputError(f"{self.name} is defined by its own code, {own}. {advice}")
+            progress.warn(f"{self.name} brings its own {own}, and transformers's class is run in its place. {advice}")
+
+    def _not_a_language_model(self, config: Any) -> InputError:
+        return InputError(
+            f"{self.name} is a {config.model_type} model, which is not a causal, decoder-only language model. "
+            "Choose one that is."
+        )
+
+    @property
+    def _attention(self) -> dict[str, str]:
+        eager = any(getattr(self.config.get_text_config(), name, None) for name in _NEEDS_EAGER)
+        return {"attn_implementation": "eager"} if eager else {}
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The network with no weights, which takes no memory."""
+        import transformers
+
+        config = copy.deepcopy(self.config)
+        options: dict[str, Any] = {"trust_remote_code": self._trusted, **self._attention}
+        own = getattr(config, "auto_map", None) or {} if self._trusted else {}
+        if own and not hub.is_folder(self.name):
+            options["code_revision"] = self._revision
+        # A wrapper's own class comes first, since that is what names the weights in its checkpoint.
+        kinds = ["CausalLM"] if config.get_text_config() is config else ["ImageTextToText", "CausalLM"]
+        for kind in sorted(kinds, key=lambda kind: f"AutoModelFor{kind}" not in own):
+            auto = getattr(transformers, f"AutoModelFor{kind}")
+            if auto.__name__ in own or type(config) in auto._model_mapping:
+                with hub.fetching(f"the model {self.name}"), _quiet(), torch.device("meta"):
+                    return auto.from_config(config, **options)
+        raise self._not_a_language_model(config)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.skeleton, self.name)
+
+    def load(self, dtype: str, blocks: int | None = None, head: bool = True, memory: int | None = None) -> Any:
+        """The text model with its first `blocks` blocks, if it fits in `memory`. The rest is never read from disk."""
+        absent = self._unneeded(self.layout.depth if blocks is None else blocks, head)
+        if not getattr(self.config, "quantization_config", None):
+            needed = sum(w.numel() for key, w in self.skeleton.named_parameters() if not _among(key, absent))
+            remedy = f"To load less of {self.name}, extract an earlier --layer, or with --dtype bfloat16."
+            capacity.need_memory(needed * getattr(torch, dtype).itemsize, remedy, memory)
+        with _quiet():
+            network, report = self.part(
+                _without(type(self.skeleton), absent),
+                config=self.skeleton.config,
+                dtype=getattr(torch, dtype),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **self._attention,
+            )
+        self._account(report, absent)
+        return network.eval().requires_grad_(False)
+
+    def _unneeded(self, blocks: int, head: bool) -> list[str]:
+        paths = [f"{self.layout.blocks}.{layer}" for layer in range(blocks, self.layout.depth)]
+        if not head:
+            output = self.skeleton.get_output_embeddings()
+            paths += [path for path, module in self.skeleton.named_modules() if module is output]
+        tied = [key for pair in getattr(self.skeleton, "all_tied_weights_keys", {}).items() for key in pair]
+        paths += [path for path in self.layout.towers() if not _among(path.rpartition(".")[0], self.layout.towers())]
+        return [path for path in paths if not any(within(key, path) for key in tied)]
+
+    def _account(self, report: dict[str, Any], absent: list[str]) -> None:
+        """transformers only logs these faults, and carries on with random weights or without the extra ones."""
+        skipped = absent + [path.removeprefix(f"{self.skeleton.base_model_prefix}.") for path in absent]
+        unused = [key for key in report["unexpected_keys"] if not _among(key, skipped) and not _IDLE.search(key)]
+        faults = {
+            "missing, and would be random": report["missing_keys"],
+            "of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
+            "unused by the model": unused,
+        }
+        if found := [f"{len(keys)} {what} (such as {min(keys)})" for what, keys in faults.items() if keys]:
+            remedy = "Save the whole model again with save_pretrained, with any adapter merged."
+            if any("_orig_mod." in key for key in unused):
+                remedy = "It was saved after torch.compile: save the compiled model's `_orig_mod` instead."
+            raise InputError(f"The weights of {self.name} do not match its config.json: {'; '.join(found)}. {remedy}")
+
+
+def _among(key: str, paths: list[str]) -> bool:
+    return any(within(key, path) for path in paths)
+
+
+def _without(kind: Any, paths: list[str]) -> Any:
+    """A class that builds the network with empty modules at `paths`, so that `from_pretrained` skips their weights.
+
+    Lowering the configured depth would do the same, but some families scale or arrange their blocks by it.
+    """
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        kind.__init__(self, *args, **kwargs)
+        for path in paths:
+            self.set_submodule(path, nn.Module())
+
+    return type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep transformers from listing every weight that was skipped on purpose."""
+    from transformers import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
