@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+import tempsae
+
 
 class Measured(NamedTuple):
     value: Any
@@ -55,6 +57,7 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Measured:
 
 
 def _watched(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Measured:
+    tempsae.tune()
     process, peak, done = psutil.Process(), 0, threading.Event()
 
     def watch() -> None:

@@ -18,7 +18,7 @@ from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.kernels import matmul
 from tempsae.ranks import ALONE
-from tempsae.settings.fitting import TrainSettings
+from tempsae.settings.training import TrainSettings
 from tempsae.store.reader import Store
 from tempsae.store.split import first_tokens, split
 

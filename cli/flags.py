@@ -11,15 +11,14 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from tempsae.commands import COMMANDS
 from tempsae.errors import InputError
+from tempsae.registry import COMMANDS
 from tempsae.settings.base import Option, options
 from tempsae.settings.recipe import shipped_recipes
 from tempsae.version import __version__
 
-from .examples import EXAMPLES
-
 _ABOUT = "Find how a language model's sparse features lead to and accompany one another."
+_EXAMPLES = ("run quickstart", "extract --model pythia-160m-deduped | tempsae train - | tempsae probe -")
 _JSON = "Print the result as one JSON object instead of its path."
 _DEBUG = "Show a failure's traceback, and libraries' warnings."
 _KIND_NAMES = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
@@ -54,7 +53,7 @@ def parse(arguments: Sequence[str]) -> Request | None:
 def _application() -> typer.Typer:
     application = typer.Typer(
         help=_ABOUT,
-        epilog=_examples("tempsae"),
+        epilog=_examples(None),
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
@@ -80,9 +79,10 @@ def _root(
     pass
 
 
-def _examples(name: str) -> str:
+def _examples(name: str | None) -> str:
+    lines = [f"{name} {line}" for line in COMMANDS[name].examples] if name else _EXAMPLES
     # \b keeps a paragraph's lines as they are.
-    text = "\b\nExamples:\n" + "\n".join(f"  {line}" for line in EXAMPLES[name])
+    text = "\b\nExamples:\n" + "\n".join(f"  tempsae {line}" for line in lines)
     if name == "run":
         text += f"\n\nShipped recipes: {', '.join(shipped_recipes())}."
     return text

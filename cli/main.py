@@ -4,28 +4,17 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tempsae import progress, results
-from tempsae.commands import COMMANDS
+from tempsae import progress, results, tune
 from tempsae.errors import TempsaeError
 from tempsae.launch import place
+from tempsae.registry import COMMANDS
 
 from . import failures, flags, streams
-
-# Their bars and advice would tangle with ours. A value that the user has set is kept.
-_QUIET_LIBRARIES = {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
-}
 
 
 def main() -> int:
     """The `tempsae` program. It gives up standard output when done; `invoke` does not."""
-    for name, value in _QUIET_LIBRARIES.items():
-        os.environ.setdefault(name, value)
+    tune(quiet=True)
     streams.open_missing()
     try:
         code = invoke(sys.argv[1:])

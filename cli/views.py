@@ -11,7 +11,6 @@ from rich.text import Text
 from tempsae import results
 
 from .edges import Edges
-from .summaries import summary
 from .terminal import facts, figure, text
 
 RUN_EDGES = 20  # of each kind, at the end of a recipe
@@ -41,23 +40,23 @@ def _parts(result: object) -> Iterator[RenderableType]:
         case results.RunResult():
             yield from _grid(result)
         case results.ExtractResult():
-            yield text(f"The store holds {summary(result)}.")
+            yield text(f"The store holds {result.summary()}.")
         case results.TrainResult():
             resumed = f", resumed from step {result.resumed_from_step:,}" if result.resumed_from_step else ""
-            yield text(f"Trained on {summary(result)}{resumed}.")
+            yield text(f"Trained on {result.summary()}{resumed}.")
         case results.ProbeResult():
-            yield from (Edges(result, "example", _faint(result)), Text(), text(f"{summary(result)}."))
+            yield from (Edges(result, "example", _faint(result)), Text(), text(f"{result.summary()}."))
         case results.EvalResult():
             yield from (
                 Edges(result, "evidence"),
                 Text(),
-                text(f"On {summary(result)}", "bold"),
+                text(f"On {result.summary()}", "bold"),
                 _eval(result),
             )
-        case results.InterveneResult():
-            yield from (Edges(result, "evidence"), Text(), text(f"{summary(result)}."))
-        case results.AggregateResult():
+        case results.AggregateResult() if type(result) is results.AggregateResult:
             yield Edges(result)
+        case results.AggregateResult():  # any other analysis
+            yield from (Edges(result, "evidence"), Text(), text(f"{result.summary()}."))
         case results.SynthResult():
             yield _synth(result)
         case results.InfoResult():
@@ -69,7 +68,7 @@ def _parts(result: object) -> Iterator[RenderableType]:
 def _point(point: results.Point) -> Iterator[RenderableType]:
     steps = point.steps
     yield Text()
-    yield facts((name, summary(result)) for name, result in steps.items() if name != "report")
+    yield facts((name, result.summary()) for name, result in steps.items() if name != "report")
     if "synth" in steps:
         yield from (Text(), _synth(steps["synth"]))
     if "eval" in steps:

@@ -2,26 +2,30 @@
 
 from typing import TYPE_CHECKING
 
-from tempsae.commands import (
-    aggregate,
-    evaluate,
-    export,
-    extract,
-    info,
-    intervene,
-    probe,
-    report,
-    synth,
-    train,
-)
+# isort: off
+# The help lists the commands in this order, and a recipe runs them in it.
+from tempsae.commands.run import run
+from tempsae.commands.extract import extract
+from tempsae.commands.train import train
+from tempsae.commands.aggregate import aggregate
+from tempsae.commands.probe import probe
+from tempsae.commands.evaluate import evaluate
+from tempsae.commands.intervene import intervene
+from tempsae.commands.report import report
+from tempsae.commands.export import export
+from tempsae.commands.synth import synth
+from tempsae.commands.info import info
+
+# isort: on
+from tempsae import results
 from tempsae.errors import InputError, TempsaeError
-from tempsae.pipeline import run
+from tempsae.kernels.process import tune
 from tempsae.progress import listen
 from tempsae.settings.base import Location
 from tempsae.version import __version__
 
 if TYPE_CHECKING:
-    from tempsae.runs.folder import Model
+    from tempsae.model.fitted import Model
     from tempsae.store.reader import Store
 
 __all__ = [
@@ -39,9 +43,11 @@ __all__ = [
     "open_store",
     "probe",
     "report",
+    "results",
     "run",
     "synth",
     "train",
+    "tune",
 ]
 
 

@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
 from safetensors import safe_open
 from scipy import sparse
 
-from tempsae.batch import Batch
-from tempsae.model.dictionary import Dictionary
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tempsae.batch import Batch
 
 _PER_TOKEN = ("mask", "position", "tokens", "document")
 
@@ -26,11 +27,8 @@ class Codes:
     document: np.ndarray
 
     @classmethod
-    def of(cls, batch: Batch, dictionary: Dictionary) -> Self:
-        return cls.of_active(batch, dictionary.active(batch.activations), dictionary.features)
-
-    @classmethod
-    def of_active(cls, batch: Batch, active: tuple[torch.Tensor, ...], n: int) -> Self:
+    def of_active(cls, batch: "Batch", active: tuple["Tensor", ...], n: int) -> Self:
+        """From the rows, features and values that `Dictionary.active` gives."""
         used = batch.mask[active[0]]
         row, feature, value = (column[used].cpu().numpy() for column in active)
         starts = np.searchsorted(row, np.arange(len(batch) + 1)).astype(np.int32)

@@ -1,11 +1,8 @@
 """Where tensors live, and how a forward pass runs best there."""
 
-import ctypes
 import os
-import platform
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +11,6 @@ from torch import Tensor
 from tempsae.errors import InputError
 
 CPU = torch.device("cpu")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def choose(name: str | None) -> torch.device:
@@ -55,30 +51,6 @@ def autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "cpu" else torch.autocast(device.type, torch.bfloat16)
 
 
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Within it, float32 products keep all their bits, which covariances need.
-
-    Notebooks, other trainers and some containers switch them to TF32 or bfloat16 for the whole process.
-    """
-    with ExitStack() as restore:
-        for switch in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)):
-            if precision := getattr(switch, "fp32_precision", None):  # from PyTorch 2.9
-                restore.callback(setattr, switch, "fp32_precision", precision)
-        with suppress(RuntimeError):  # raised once those switches have been used
-            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-        yield
-
-
 def batch_tokens(device: torch.device) -> int:
     """For a forward pass. On a CPU larger batches are no faster, and their buffers fragment the heap."""
     return 1024 if device.type == "cpu" else 8192
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a forward pass's buffers. Returning them after each block costs a tenth of a CPU's speed."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -20,7 +20,7 @@ from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.kernels import lag_sums
 from tempsae.ranks import ALONE
-from tempsae.settings.fitting import TrainSettings
+from tempsae.settings.training import TrainSettings
 from tempsae.store.split import split
 from tests import tiny
 from tests.fit.test_refit import TAU, N, short_sequences, weights_of
@@ -150,10 +150,13 @@ def test_extraction_matches(gpu, tmp_path, tiny_model, text_file):
 
 
 @pytest.mark.filterwarnings("ignore:.*made from this text")
-def test_the_analyses_match(gpu, text_run, text_store, text_file):
+def test_the_analyses_match(gpu, text_run, tiny_model, text_file):
     cpu, cuda = (tempsae.evaluate(text_run, device=name) for name in ("cpu", "cuda"))
     assert (cuda.r2, cuda.ce_recovered) == pytest.approx((cpu.r2, cpu.ce_recovered), abs=0.01)
-    for source in ({"data": text_file}, {"store": text_store}):
+    other = tempsae.extract(model=tiny_model, layer=1, data=text_file, tokens=2000, out=text_run.parent / "s").path
+    for source in ({"data": text_file}, {"store": other}):
         cpu, cuda = (tempsae.probe(text_run, top=5, prompts=50, device=name, **source) for name in ("cpu", "cuda"))
-        assert [edge.support for edge in cuda.edges] == pytest.approx([edge.support for edge in cpu.edges], abs=2)
-    assert tempsae.intervene(text_run, top=2, device="cuda").tested == 2
+        largest = [[feature.max_activation for feature in one.features] for one in (cuda, cpu)]
+        assert max(largest[1]) > 0 and largest[0] == pytest.approx(largest[1], rel=0.01)
+    cpu, cuda = (tempsae.intervene(text_run, top=2, device=name).edges[:2] for name in ("cpu", "cuda"))
+    assert [edge.effect for edge in cuda] == pytest.approx([edge.effect for edge in cpu], abs=0.01)

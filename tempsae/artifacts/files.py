@@ -5,10 +5,11 @@ import json
 import os
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 import xxhash
@@ -17,8 +18,14 @@ from tempsae.errors import InputError, TempsaeError
 
 PARTIAL_SUFFIX = ".tempsae-partial"
 
-# A file's size and checksum, as manifests record them: {"bytes": int, "xxh128": str}.
-Seal = dict[str, Any]
+T = TypeVar("T")
+
+
+class Seal(msgspec.Struct):
+    """A file's size and checksum, as manifests record them."""
+
+    bytes: int
+    xxh128: str
 
 
 def write_bytes(path: Path, content: bytes) -> Seal:
@@ -36,7 +43,7 @@ def write_bytes(path: Path, content: bytes) -> Seal:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
-    return {"bytes": len(content), "xxh128": xxhash.xxh3_128_hexdigest(content)}
+    return Seal(len(content), xxhash.xxh3_128_hexdigest(content))
 
 
 def write_failure(path: Path, error: OSError) -> TempsaeError:
@@ -59,19 +66,26 @@ def write_json(path: Path, value: Any) -> Seal:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, with dataclasses as objects and paths as strings."""
+    """Strict JSON, with records as objects and paths as strings."""
     return json.dumps(value, indent=indent, allow_nan=False, default=_plain)
 
 
 def _plain(value: Any) -> Any:
-    if is_dataclass(value) and not isinstance(value, type):
-        return asdict(value)
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
 def fingerprint(value: Any) -> str:
     """A short stable name for a JSON value."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=_plain).encode())
+
+
+def without_defaults(record: Any) -> dict[str, Any]:
+    """A dataclass's part in an identity. A field that is added with a default changes it only once it is set."""
+    return {f.name: value for f in fields(record) if (value := getattr(record, f.name)) != f.default}
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -89,8 +103,8 @@ def damaged(path: Path, how: str) -> InputError:
 def check_size(path: Path, seal: Seal) -> None:
     if not path.is_file():
         raise damaged(path, "it is missing")
-    if (size := path.stat().st_size) != seal["bytes"]:
-        raise damaged(path, f"it has {size:,} bytes where {seal['bytes']:,} were written")
+    if (size := path.stat().st_size) != seal.bytes:
+        raise damaged(path, f"it has {size:,} bytes where {seal.bytes:,} were written")
 
 
 def seal_of(path: Path) -> Seal:
@@ -98,12 +112,12 @@ def seal_of(path: Path) -> Seal:
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
-        return {"bytes": file.tell(), "xxh128": digest.hexdigest()}
+        return Seal(file.tell(), digest.hexdigest())
 
 
 def check_content(path: Path, seal: Seal) -> None:
     check_size(path, seal)
-    if seal_of(path)["xxh128"] != seal["xxh128"]:
+    if seal_of(path).xxh128 != seal.xxh128:
         raise damaged(path, "its checksum differs from the one recorded, so it was altered")
 
 
@@ -125,25 +139,17 @@ def read_named(path: Path, *names: str) -> list[np.ndarray]:
         raise damaged(path, f"it is not the safetensors file expected ({error})") from error
 
 
-class _Fields(dict[str, Any]):
-    """A JSON object that blames its file when a field is missing."""
-
-    path: Path
-
-    def __missing__(self, key: str) -> Any:
-        raise damaged(self.path, f"it lacks the field {key!r}")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    def fields(pairs: list[tuple[str, Any]]) -> _Fields:
-        found = _Fields(pairs)
-        found.path = path
-        return found
-
+def read_record(path: Path, kind: type[T]) -> T:
+    """A JSON file as a dataclass or a Struct, with the type of every field checked."""
     try:
-        value = json.loads(path.read_bytes(), object_pairs_hook=fields)
+        plain = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not valid JSON ({error})") from error
-    if not isinstance(value, dict):
-        raise damaged(path, "it does not hold a JSON object")
-    return value
+    return as_record(plain, kind, path)
+
+
+def as_record(plain: Any, kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError as error:
+        raise damaged(path, f"it does not hold what tempsae wrote ({error})") from error

@@ -9,28 +9,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
+import msgspec
 
 from tempsae import progress
 from tempsae.artifacts import files
 from tempsae.errors import InputError, TempsaeError
+from tempsae.registry import analyses
 from tempsae.settings.base import Location
 from tempsae.version import __version__
 
 FORMAT_VERSION = 1
 
 
+T = TypeVar("T")
+
+
+class Header(msgspec.Struct):
+    """What any manifest may say, in any state of its folder."""
+
+    format: str = ""
+    format_version: int = 0
+    settings: dict[str, Any] = {}
+    finished: bool = False
+    cleared: bool = False  # its files are being deleted
+
+
 @dataclass(frozen=True)
 class Kind:
     name: str
     maker: str  # the command that makes one
-    contents: str  # a regular expression for the relative path of each file that tempsae puts there
+    contents: str  # a regular expression for the relative path of each file that its maker puts there
 
     @property
     def manifest(self) -> str:
         return f"{self.name}.json"
+
+    def owns(self, name: str) -> bool:
+        """Whether tempsae writes a file of this relative path, which --overwrite may then delete."""
+        results = "|".join(stem for command in analyses().values() for stem in command.saves.stems)
+        return bool(re.fullmatch(self.contents + (rf"|({results})\.json" if self is RUN else ""), name))
 
 
 _STORE_FILES = r"(tokenizer|part-\d+)\.json|shard-\d+-\d+\.safetensors"
@@ -39,8 +59,7 @@ RUN = Kind(
     "run",
     "train",
     r"(dictionary|relations|checkpoint|aggB|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
-    r"|(tokenizer|edges|probe|eval|intervene|synth)\.json|log\.jsonl|report\.html|synth\.png"
-    rf"|text/(store\.json|{_STORE_FILES})",
+    rf"|(tokenizer|synth)\.json|log\.jsonl|report\.html|synth\.png|text/(store\.json|{_STORE_FILES})",
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")
 _KINDS = (STORE, RUN, EXPORT)
@@ -50,7 +69,8 @@ def kind_of(folder: Path) -> Kind | None:
     return next((kind for kind in _KINDS if (folder / kind.manifest).is_file()), None)
 
 
-def read_manifest(location: Location, kind: Kind) -> dict[str, Any]:
+def read_header(location: Location, kind: Kind) -> Header:
+    """Refuses a folder of another kind, or of a newer format."""
     folder = Path(location)
     found = kind_of(folder)
     if found != kind:
@@ -60,22 +80,25 @@ def read_manifest(location: Location, kind: Kind) -> dict[str, Any]:
             cause = f"it has no {kind.manifest}" if folder.exists() else "it does not exist"
         raise InputError(f"{folder} is not a {kind.name}: {cause}. `tempsae {kind.maker}` makes one.")
     path = files.inside(folder, kind.manifest)
-    manifest = files.read_json(path)
-    version = manifest.get("format_version")
-    if manifest.get("format") != f"tempsae-{kind.name}" or not isinstance(version, int) or version < 1:
+    header = files.read_record(path, Header)
+    if header.format != f"tempsae-{kind.name}" or (version := header.format_version) < 1:
         raise InputError(f"{path} was not written by tempsae. Name another folder.")
     if version > FORMAT_VERSION:
         raise InputError(
             f"{folder} has {kind.name} format version {version}, and tempsae {__version__} reads up to "
             f"version {FORMAT_VERSION}. Upgrade tempsae."
         )
-    return manifest
+    return header
 
 
-def write_manifest(folder: Path, kind: Kind, fields: dict[str, Any]) -> dict[str, Any]:
+def read_manifest(location: Location, kind: Kind, record: type[T]) -> T:
+    read_header(location, kind)
+    return files.read_record(Path(location) / kind.manifest, record)
+
+
+def write_manifest(folder: Path, kind: Kind, record: Any) -> None:
     header = {"format": f"tempsae-{kind.name}", "format_version": FORMAT_VERSION, "written_by": __version__}
-    files.write_json(folder / kind.manifest, header | fields)
-    return read_manifest(folder, kind)
+    files.write_json(folder / kind.manifest, header | json.loads(files.to_json(record)))
 
 
 def default_name(parent: str, stem: str, settings: dict[str, Any]) -> Path:
@@ -107,8 +130,8 @@ def locked(folder: Path, name: str = "writer", wait: bool = False) -> Iterator[N
         lock.release()
 
 
-def existing(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:
-    """The manifest of earlier work with these settings, or None once the folder is ready for new work.
+def existing(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool) -> Header | None:
+    """The header of earlier work with these settings, or None once the folder is ready for new work.
 
     Call it with the folder locked.
     """
@@ -122,33 +145,34 @@ def existing(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool
         return None
     if found != kind:
         raise InputError(f"{folder} is a {found.name}, so it cannot hold a {kind.name}. Choose another --out.")
-    if overwrite or read_manifest(folder, kind).get("cleared"):
+    if overwrite or (header := read_header(folder, kind)).cleared:
         _clear(folder, kind)
         return None
-    manifest = read_manifest(folder, kind)
-    if changes := differences(manifest["settings"], settings):
+    if changes := differences(header.settings, settings):
         raise InputError(
             f"{folder} was made with different settings: {'; '.join(changes)}. "
             "Choose another --out, or replace it with --overwrite."
         )
-    return manifest
+    return header
 
 
 @contextmanager
-def claimed(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool) -> Iterator[dict[str, Any]]:
-    """Be a folder's only writer. Yields its manifest, which is `finished` only if this work was done before."""
+def claimed(folder: Path, kind: Kind, settings: dict[str, Any], overwrite: bool) -> Iterator[bool]:
+    """Be a folder's only writer. Yields whether this work was finished before."""
     with locked(folder):
         # A refused attempt leaves a manifest and nothing else, and must not stand in the way of the next.
         bare = kind_of(folder) == kind and not _contents(folder, kind)
-        manifest = existing(folder, kind, settings, overwrite or (bare and not finished(folder, kind)))
-        if not (manifest and manifest["finished"]):
+        earlier = existing(folder, kind, settings, overwrite or (bare and not finished(folder, kind)))
+        if not (done := bool(earlier and earlier.finished)):
             sweep_partials(folder)
             sweep_partials(folder / "codes")
-        yield manifest or write_manifest(folder, kind, {"finished": False, "settings": settings})
+        if not earlier:
+            write_manifest(folder, kind, {"finished": False, "settings": settings})
+        yield done
 
 
 def finished(folder: Path, kind: Kind) -> bool:
-    return kind_of(folder) == kind and bool(read_manifest(folder, kind).get("finished"))
+    return kind_of(folder) == kind and read_header(folder, kind).finished
 
 
 def differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
@@ -172,7 +196,7 @@ def _contents(folder: Path, kind: Kind) -> list[Path]:
         path
         for parent in (folder, *subfolders)
         for path in sorted(parent.glob("*"))
-        if re.fullmatch(kind.contents, path.relative_to(folder).as_posix())
+        if kind.owns(path.relative_to(folder).as_posix())
     ]
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from tempsae.codes import CodeFiles, Codes
 from tempsae.graph.ranking import top_edges
 from tempsae.model.relations import Edges, Relations
-from tempsae.settings.reading import AggregateSettings
+from tempsae.settings.selection import SelectionOptions
 
 Refit = Callable[[CodeFiles], Relations]
 
 
 def split_half_overlap(
-    training: CodeFiles, refit: Refit, selection: AggregateSettings, seed: int
+    training: CodeFiles, refit: Refit, selection: SelectionOptions, seed: int
 ) -> tuple[int | None, int | None]:
     """How many of the top edges of aggB, and of M, two disjoint halves of the documents agree on."""
     documents = np.random.default_rng(seed).permutation(training.documents())
@@ -31,7 +31,7 @@ def split_half_overlap(
     return len({*pairs(one[0])} & {*pairs(other[0])}), len(undirected[0] & undirected[1])
 
 
-def shuffled_max_strength(training: CodeFiles, refit: Refit, selection: AggregateSettings, seed: int) -> float:
+def shuffled_max_strength(training: CodeFiles, refit: Refit, selection: SelectionOptions, seed: int) -> float:
     """The strongest delayed edge once each sequence's used tokens are in random order."""
 
     def shuffle(codes: Codes) -> Codes:

@@ -1,4 +1,4 @@
-"""Where edges' sources and targets meet in some codes, and the support and lift that follow from it."""
+"""Where edges occur in some codes, and the support and lift that follow from it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ import numpy as np
 from scipy.special import betaincinv
 
 from tempsae.codes import Codes
-from tempsae.results import Edge
+from tempsae.edges import Counts, LiftInterval, Link
 
 RESAMPLES = 1000
+FEWEST_DOCUMENTS = 5  # resampling fewer gives an interval that only looks narrow
 _TAIL = 0.025
 
 
@@ -38,7 +39,7 @@ class ByFeature:
         column[rows] = values
         return column
 
-    def meet(self, edge: Edge) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def chances(self, edge: Link) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows where the source fires and the target could follow, with both features' values."""
         rows, values = self.firings(edge.source)
         possible = self.pairs(edge.lag)[rows]
@@ -62,6 +63,15 @@ class Tallies:
                 (weights @ self.support) * (weights @ self.tokens) / (weights @ self.chances) / (weights @ self.target)
             )
 
+    def counts(self) -> list[Counts]:
+        pairs = zip(self.support.sum(0), self.lift(), strict=True)
+        return [Counts(int(support), None if np.isnan(lift) else float(lift)) for support, lift in pairs]
+
+    def lift_intervals(self, seed: int) -> list[LiftInterval]:
+        known = ~np.isnan(self.lift()) & (len(self.tokens) >= FEWEST_DOCUMENTS)
+        rows = zip(known, *self.interval(seed).tolist(), (self.support > 0).sum(0).tolist(), strict=True)
+        return [LiftInterval(low if ok else None, high if ok else None, count) for ok, low, high, count in rows]
+
     def interval(self, seed: int) -> np.ndarray:
         """[2, edges] a 95% interval from resampling the groups, and from exact bounds where that cannot work."""
         generator, count = np.random.default_rng(seed), len(self.tokens)
@@ -84,7 +94,7 @@ class Tallies:
         return np.where(scarce, [least / common, most / rare], [low, high])
 
 
-def tally(chunks: Iterable[Codes], edges: Sequence[Edge], documents: np.ndarray | None = None) -> Tallies:
+def tally(chunks: Iterable[Codes], edges: Sequence[Link], documents: np.ndarray | None = None) -> Tallies:
     """By document if `documents` lists them all in order, and otherwise in one group."""
     groups = 1 if documents is None else len(documents)
     counts, tokens = np.zeros((3, groups, len(edges))), np.zeros((groups, 1))
@@ -93,7 +103,7 @@ def tally(chunks: Iterable[Codes], edges: Sequence[Edge], documents: np.ndarray 
         group = np.zeros(len(codes), int) if documents is None else np.searchsorted(documents, codes.document)
         tokens[:, 0] += np.bincount(group[codes.mask], minlength=groups)
         for number, edge in enumerate(edges):
-            rows, _, followed = columns.meet(edge)
+            rows, _, followed = columns.chances(edge)
             for kind, where in enumerate((rows[followed != 0], rows, columns.firings(edge.target)[0])):
                 counts[kind, :, number] += np.bincount(group[where], minlength=groups)
     return Tallies(counts[0], counts[1], counts[2], tokens)

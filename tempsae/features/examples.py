@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from tempsae.codes import Codes
+from tempsae.edges import Context, Example, Feature, Link, Passages
 from tempsae.evidence.counts import ByFeature
 from tempsae.lm.vocabulary import BROKEN, Vocabulary
-from tempsae.results import Context, Edge, Example, Feature
 
 PASSAGES = 5  # for each feature and edge, from different documents
 TOP_TOKENS = 10
@@ -36,7 +36,7 @@ class _Seen:
 
 
 class Collector:
-    def __init__(self, edges: Sequence[Edge], vocabulary: Vocabulary, threshold: float) -> None:
+    def __init__(self, edges: Sequence[Link], vocabulary: Vocabulary, threshold: float) -> None:
         self._edges, self._vocabulary, self._threshold = edges, vocabulary, threshold
         self._seen = {feature: _Seen() for edge in edges for feature in (edge.source, edge.target)}
         self._spots: list[list[_Spot]] = [[] for _ in edges]
@@ -63,7 +63,7 @@ class Collector:
             seen.strongest = sorted([*seen.strongest, *found], reverse=True)[:_STRONGEST]
             _keep_best(seen.spots, codes, rows, values[None])
         for edge, spots in zip(self._edges, self._spots, strict=True):
-            rows, *both = columns.meet(edge)
+            rows, *both = columns.chances(edge)
             _keep_best(spots, codes, rows, np.stack(both))
 
     def features(self) -> list[Feature]:
@@ -79,15 +79,10 @@ class Collector:
         top = tokens.most_common(TOP_TOKENS)
         return Feature(feature, label(tokens), seen.fired, seen.tokens.total(), largest, top, contexts)
 
-    def edges(self, features: Sequence[Feature]) -> list[Edge]:
+    def passages(self, features: Sequence[Feature]) -> list[Passages]:
         labels = {feature.id: feature.label for feature in features}
         return [
-            replace(
-                edge,
-                source_label=labels[edge.source],
-                target_label=labels[edge.target],
-                examples=[self._example(spot, edge.lag) for spot in spots],
-            )
+            Passages(labels[edge.source], labels[edge.target], [self._example(spot, edge.lag) for spot in spots])
             for edge, spots in zip(self._edges, self._spots, strict=True)
         ]
 

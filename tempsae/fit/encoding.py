@@ -1,7 +1,6 @@
 """Encoding sequences with a frozen dictionary into a run's code files, and scoring the dictionary on them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,25 +13,14 @@ from tempsae.batch import Batch
 from tempsae.codes import CodeFiles, Codes
 from tempsae.errors import InputError
 from tempsae.model.dictionary import Dictionary
-from tempsae.model.relations import Usage
+from tempsae.model.usage import Usage
 from tempsae.ranks import Ranks
 from tempsae.runs.folder import codes_name
+from tempsae.runs.manifest import Quality
 from tempsae.store.reader import Store
 
 _CHUNK_TOKENS = 65_536
 _CHUNK_ENTRIES = 5_000_000
-
-
-@dataclass(frozen=True)
-class Quality:
-    """The dictionary on held-out documents."""
-
-    tokens: int  # used ones
-    documents: int
-    explained_variance: float  # about the held-out mean
-    explained_variance_unmasked: float
-    l0: float
-    dead_share: float  # of features, that fire at no used token
 
 
 def write_chunk(path: Path, dictionary: Dictionary, batches: Iterable[Batch], scored: bool) -> None:

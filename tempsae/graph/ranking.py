@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tempsae.edges import Link
 from tempsae.model.relations import Edges, Relations
-from tempsae.settings.reading import AggregateSettings
+from tempsae.settings.selection import SelectionOptions
 
 
 def pooled(relations: Relations, min_lag: int) -> Edges:
@@ -17,14 +18,19 @@ def instantaneous(relations: Relations) -> Edges:
     return relations.edges.take(relations.edges.lag == 0)
 
 
-def top_edges(relations: Relations, settings: AggregateSettings) -> tuple[Edges, Edges]:
+def links(relations: Relations, edges: Edges) -> list[Link]:
+    rows = zip(*(column.tolist() for column in (*edges, relations.strength(edges))), strict=True)
+    return [Link("delayed" if row[2] else "instantaneous", *row) for row in rows]
+
+
+def top_edges(relations: Relations, options: SelectionOptions) -> tuple[Edges, Edges]:
     """The top edges of aggB and of M, each strongest first."""
 
     def top(edges: Edges) -> Edges:
-        common = relations.count >= settings.min_count
-        allowed = common[edges.source] & common[edges.target] & (settings.self_edges | (edges.source != edges.target))
+        common = relations.count >= options.min_count
+        allowed = common[edges.source] & common[edges.target] & (options.self_edges | (edges.source != edges.target))
         edges = edges.take(allowed)
-        size = np.abs(edges.weight if settings.rank == "raw" else relations.strength(edges))
-        return edges.take(np.argsort(-size, kind="stable")[: settings.top])
+        size = np.abs(edges.weight if options.rank == "raw" else relations.strength(edges))
+        return edges.take(np.argsort(-size, kind="stable")[: options.top])
 
-    return top(pooled(relations, settings.min_lag)), top(instantaneous(relations))
+    return top(pooled(relations, options.min_lag)), top(instantaneous(relations))

@@ -1,37 +1,24 @@
-"""The dense product that the language model and the encoder spend their time in.
+"""The dense product that the language model, the encoder and the square solver spend their time in.
 
 PyTorch gives float32 products to MKL. On AMD processors with AVX-512 its other library, oneDNN, is twice as fast.
 The choice follows from the processor and never from a timing, so that a resumed run rounds as before.
 """
 
-import os
-import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from tempsae import devices
+from tempsae.kernels.process import amd_with_avx512
 
 _LARGE = 1 << 24  # multiplications, from which a product repays compiling code for its shape
 _WIDE = 512  # inputs, from which bfloat16 saves more than its conversions cost
 _CELLS, _CACHED_CELLS = 8 << 20, 1 << 20  # of output at a time
 _kept = threading.local()
 
-
-def _onednn_is_faster() -> bool:
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    processors = Path("/proc/cpuinfo")
-    return torch.backends.mkldnn.is_available() and processors.exists() and "AuthenticAMD" in processors.read_text()
-
-
-ONEDNN = _onednn_is_faster()
-if ONEDNN:  # batches vary in length, and code kept for each shape fragments the heap; a model needs about 5 at once
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+ONEDNN = amd_with_avx512() and torch.backends.mkldnn.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,6 +27,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if ONEDNN and suits and not torch.is_grad_enabled():
         return _by_onednn(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
+
+
+@torch.no_grad()
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, without gradients."""
+    return linear(left, right.T)
+
+
+def chunk_rows(width: int) -> int:
+    """How many rows to handle at once: few enough to stay in cache, or enough for a large product."""
+    return max(2**19 // width, min(16 * width, 2**23 // width), 1024)
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -77,9 +75,11 @@ def in_rough_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]
 
 def use_in(network: nn.Module) -> None:
     """Have the network's plain linear layers call `linear`."""
-    for module in network.modules():
+    for name, module in list(network.named_modules()):
         if type(module) is nn.Linear:
-            module.__class__ = _Linear
+            faster = _Linear(module.in_features, module.out_features, device="meta")
+            faster.weight, faster.bias = module.weight, module.bias
+            network.set_submodule(name, faster)
 
 
 class _Linear(nn.Linear):

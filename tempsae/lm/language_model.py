@@ -55,7 +55,6 @@ class LanguageModel:
         if hub.is_folder(self.site.model) and hub.revision(self.site.model) != self.site.revision:
             raise InputError(f"The weights in {self.site.model} have changed since extraction. Restore them.")
         if self.device.type == "cpu":
-            devices.keep_freed_memory()
             matmul.use_in(network)
         return network.to(self.device).eval().requires_grad_(False)
 

@@ -122,7 +122,7 @@ class Objective(nn.Module):
 
     def edges(self) -> Edges:
         if not self.k:
-            return Edges.of_dense(self.relations)
+            return Edges.of_dense(self.relations.detach().cpu().numpy())
         lag, source, slot = self.relations.nonzero(as_tuple=True)
         columns = (source, self.targets[lag, source, slot], lag, self.relations.detach()[lag, source, slot])
         return Edges(*(column.cpu().numpy() for column in columns))

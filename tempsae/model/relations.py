@@ -6,17 +6,19 @@ A masked token, or one from before the sequence began, contributes nothing, whic
 each source its mean there. In a dense matrix, entry [i, j] is source j -> target i.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from tempsae.codes import Codes
-from tempsae.ranks import ALONE, Ranks
+
+if TYPE_CHECKING:
+    import torch
+
+    from tempsae.model.usage import Usage
 
 
 class Edges(NamedTuple):
@@ -26,46 +28,13 @@ class Edges(NamedTuple):
     weight: np.ndarray
 
     @classmethod
-    def of_dense(cls, matrices: torch.Tensor) -> Self:
+    def of_dense(cls, dense: np.ndarray) -> Self:
         """From [tau + 1, n, n], with M first."""
-        dense = matrices.detach().cpu().numpy()
         lag, target, source = np.nonzero(dense)
         return cls(source, target, lag, dense[lag, target, source])
 
     def take(self, chosen: np.ndarray) -> Self:
         return type(self)(*(column[chosen] for column in self))
-
-
-@dataclass(frozen=True)
-class Usage:
-    """How each feature behaves over the used tokens of some codes."""
-
-    tokens: int
-    count: np.ndarray  # tokens at which it is not zero
-    mean: np.ndarray
-    sd: np.ndarray
-    effective_count: np.ndarray  # (sum z^2)^2 / sum z^4, which faint firings do not raise
-
-    @classmethod
-    def of(cls, chunks: Iterable[Codes], n: int, ranks: Ranks = ALONE, device: torch.device | None = None) -> Self:
-        sums = np.zeros((5, n))
-        for codes in chunks:
-            value = codes.z.data.astype(np.float64)
-            square = value * value
-            for row, weights in enumerate((None, value, square, square * square)):
-                sums[row] += np.bincount(codes.z.indices, weights, n)
-            sums[4] += codes.mask.sum()
-        count, first, second, fourth, tokens = ranks.sum(torch.from_numpy(sums).to(device)).cpu().numpy()
-        mean, square = first / max(tokens[0], 1), second / max(tokens[0], 1)
-        variance = np.where(square - mean**2 > 1e-10 * square, square - mean**2, 0)
-        return cls(int(tokens[0]), count.astype(np.int64), mean, np.sqrt(variance), second**2 / (fourth + 1e-300))
-
-    def order(self) -> np.ndarray:
-        """Each feature's place in M's order. An edge runs from an earlier place to a later one.
-
-        Rarer features come first, which reads as "implies". Nothing here depends on a feature's id or scale.
-        """
-        return np.argsort(np.lexsort((self.effective_count, self.count)))
 
 
 @dataclass(frozen=True)
@@ -79,7 +48,7 @@ class Relations:
     sd: np.ndarray
 
     @classmethod
-    def of(cls, edges: Edges, tau: int, usage: Usage, order: np.ndarray, lag_means: np.ndarray | None = None) -> Self:
+    def of(cls, edges: Edges, tau: int, usage: "Usage", order: np.ndarray, lag_means: np.ndarray | None = None) -> Self:
         """`lag_means[l, j]` is the mean of source j at lag l; by default its overall mean."""
         n = len(usage.mean)
         source, target, lag = (column.astype(np.int64) for column in edges[:3])
@@ -89,7 +58,7 @@ class Relations:
         tidy = Edges(source, target, lag, edges.weight.astype(np.float32)).take(np.lexsort((lag, source, target)))
         return cls(tidy, offset.astype(np.float32), order, np.arange(n), usage.count, usage.mean, usage.sd)
 
-    def widened(self, kept: np.ndarray, usage: Usage) -> Self:
+    def widened(self, kept: np.ndarray, usage: "Usage") -> Self:
         """From relations among `kept`, renumbered from 0, to the same under the ids of all features."""
         edges = self.edges._replace(source=kept[self.edges.source], target=kept[self.edges.target])
         offset = np.zeros((self.tau + 1, len(usage.mean)), np.float32)
@@ -135,8 +104,10 @@ class Relations:
         np.divide(self.sd[edges.source], self.sd[edges.target], out=ratio, where=self.sd[edges.target] > 0)
         return edges.weight * ratio
 
-    def matrix(self, lag: int) -> torch.Tensor:
+    def matrix(self, lag: int) -> "torch.Tensor":
         """B_lag as a dense [n, n] tensor; lag 0 gives M."""
+        import torch
+
         source, target, _, weight = self.edges.take(self.edges.lag == lag)
         dense = np.zeros((self.n, self.n), np.float32)
         dense[target, source] = weight

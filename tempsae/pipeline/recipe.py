@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tempsae.commands import COMMANDS
 from tempsae.errors import InputError
 from tempsae.pipeline.recipe_yaml import Entry, read_file, read_value
+from tempsae.registry import COMMANDS
 from tempsae.settings.base import Option, options, suggestion
 from tempsae.settings.recipe import shipped_recipes
 
-STEPS = ("extract", "train", "aggregate", "probe", "eval", "intervene", "report", "export", "synth")
+STEPS = tuple(name for name, command in COMMANDS.items() if command.in_recipes)
 
 _CHAINED = "Each step reads what the steps before it wrote."
 _RESERVED = {

@@ -1,4 +1,4 @@
-"""`run`: carry out a recipe's steps, at every point of its grid or at one.
+"""Carrying out a recipe's steps, at every point of its grid or at one.
 
 Under torchrun every rank extracts and trains, and the first does the rest alone.
 """
@@ -11,23 +11,22 @@ from typing import Any
 
 from tempsae import progress
 from tempsae.artifacts import folders
-from tempsae.commands import COMMANDS
 from tempsae.errors import InputError
 from tempsae.launch import place
 from tempsae.pipeline import sweep
 from tempsae.pipeline.recipe import read_recipe
-from tempsae.results import ExtractResult, Point, RunResult
-from tempsae.settings.fitting import ExtractSettings
+from tempsae.registry import COMMANDS, analyses
 from tempsae.settings.recipe import RunSettings
 from tempsae.text.sources import is_local
 
 
-def run_recipe(settings: RunSettings) -> RunResult:
+def run_recipe(settings: RunSettings) -> tuple[Path, list[tuple[dict[str, Any], dict[str, Any]]]]:
+    """The folder to print, and for each point its grid values and its steps' results."""
     plan = sweep.plan(read_recipe(os.fspath(settings.recipe), settings.set), settings)
     chosen = _chosen(plan, settings.index)
     first_rank = place()[0] == 0
-    stores: dict[Any, ExtractResult] = {}
-    points: list[Point] = []
+    stores: dict[Any, Any] = {}
+    points: list[tuple[dict[str, Any], dict[str, Any]]] = []
     for index, job in chosen.items():
         if job.values:
             progress.note(f"Point {index} ({len(points) + 1} of {len(chosen)}): {sweep.describe(job.values)}")
@@ -39,13 +38,13 @@ def run_recipe(settings: RunSettings) -> RunResult:
                 done[name] = stores[step.out]
             elif name == "train" or first_rank:
                 done[name] = _step(name, step)
-        points.append(Point(job.values, done))
+        points.append((job.values, done))
 
     jobs = list(chosen.values())
     if len(jobs) > 1 and "report" in jobs[0].steps and first_rank:
         overlay = replace(jobs[0].steps["report"], runs=[job.path for job in jobs], out=plan.out / "report.html")
         _step("report", overlay)
-    return RunResult(jobs[0].path if len(jobs) == 1 else plan.out, points)
+    return jobs[0].path if len(jobs) == 1 else plan.out, points
 
 
 def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.Job]:
@@ -57,7 +56,7 @@ def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.Job]:
     return {index: plan.jobs[index]}
 
 
-def _extract(settings: ExtractSettings, out: Path, alone: bool, first_rank: bool) -> ExtractResult:
+def _extract(settings: Any, out: Path, alone: bool, first_rank: bool) -> Any:
     """The jobs of an array take turns here, so the first one writes the store and the rest find it done."""
     if settings.overwrite and not alone:
         progress.note(f"With --index, --overwrite leaves {settings.out} alone: other points may be reading it.")
@@ -74,10 +73,11 @@ def _settings_tell_all(settings: Any) -> bool:
 
 
 def _step(name: str, settings: Any) -> Any:
-    from tempsae.runs import saved
+    from tempsae.runs.folder import Run
+    from tempsae.runs.saved import Saved
 
-    reusable = name in saved.COMMANDS and _settings_tell_all(settings)
-    if reusable and (result := saved.saved(name, settings)) is not None:
+    reusable = name in analyses() and _settings_tell_all(settings)
+    if reusable and (result := Saved(Run(settings.run)).repeated(name, settings)) is not None:
         progress.note(f"Skipping {name}, which is already done.")
         return result
     return COMMANDS[name].function(**vars(settings))

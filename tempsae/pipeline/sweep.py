@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from tempsae.artifacts import files, folders
-from tempsae.commands import COMMANDS
 from tempsae.errors import InputError
 from tempsae.pipeline.recipe import STEPS, Key, Recipe, settable
+from tempsae.registry import COMMANDS
 from tempsae.settings.base import options
 from tempsae.settings.recipe import RunSettings
 from tempsae.text.paths import expand

@@ -7,25 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from tempsae.analysis.aggregate import FURTHER_LAGS, further, selected
-from tempsae.analysis.evidence import SAME_FEATURE
+from tempsae.evidence.recurrence import SAME_FEATURE
+from tempsae.evidence.selection import FURTHER_LAGS, Selection
 from tempsae.graph import ranking
 from tempsae.lm.site import HOOKS
 from tempsae.model.relations import Relations
+from tempsae.registry import analyses
 from tempsae.reporting.naming import Names
-from tempsae.results import Edge, ProbeResult
-from tempsae.runs import saved
 from tempsae.runs.folder import Run
+from tempsae.runs.saved import Saved
 from tempsae.settings.base import Location
-from tempsae.settings.reading import AggregateSettings
+from tempsae.settings.selection import SelectionOptions
 
 NEIGHBOURS = 6  # of a feature, in each direction and of each kind
-
-_SUPPLIES = {
-    "probe": "labels and examples",
-    "eval": "held-out scores, lift intervals and controls",
-    "intervene": "steering tests",
-}
 
 
 def unfinished(name: str) -> dict[str, Any]:
@@ -34,23 +28,24 @@ def unfinished(name: str) -> dict[str, Any]:
 
 
 def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
-    names, manifest = Names(run, labels), run.manifest
-    selection, chosen = selected(run)
-    found = {step: saved.current(run, step) for step in _SUPPLIES}
-    edges = _edges(run, selection, chosen.edges, found["probe"])
+    names, manifest, saved = Names(run, labels), run.manifest, Saved(run)
+    chosen = Selection.read(saved)
+    selection = chosen.options.essential()
+    steps = {step: command.saves for step, command in analyses().items() if command.saves.evidence}
+    found = {step: saved.result(step) for step in steps}
+    edges = _edges(saved, chosen, found["probe"])
     for edge in edges[len(chosen.edges) :]:
         edge["command"] = _selecting(name, selection, edge["lag"])
-    possible = [step for step in _SUPPLIES if run.supports(step)]
     return {
         "name": name,
         "finished": True,
         "site": f"{_shortened(run.site.model)}, block {run.site.layer} {HOOKS[run.site.hook]}" if run.site else None,
-        "shape": {key: manifest[key] for key in ("features", "width", "tau", "activation", "k", "relations")},
-        "dense": run.dictionary.dense,
-        "tokens": manifest.get("tokens"),
+        "shape": {key: getattr(manifest, key) for key in ("features", "width", "tau", "activation", "k", "relations")},
+        "dense": run.dense,
+        "tokens": manifest.tokens,
         "entries": len(run.relations.edges.weight),
-        "quality": manifest["quality"],
-        "doubts": manifest.get("doubts", []),
+        "quality": manifest.quality,
+        "doubts": manifest.doubts,
         "selection": selection,
         "direction": chosen.direction,
         "same_feature": SAME_FEATURE,
@@ -59,12 +54,12 @@ def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
         "missing": [
             {
                 "step": step,
-                "state": saved.state(run, step),
-                "what": _SUPPLIES[step],
+                "state": saved.state(step),
+                "what": saves.what,
                 "command": shlex.join(["tempsae", step, name]),
             }
-            for step in possible
-            if found[step] is None
+            for step, saves in steps.items()
+            if saves.suits(run) and found[step] is None
         ],
         **{step: result and _figures(result) for step, result in found.items()},
     }
@@ -84,23 +79,19 @@ def _figures(result: Any) -> dict[str, Any]:
     return figures
 
 
-def _edges(run: Run, selection: dict[str, Any], chosen: list[Edge], probe: ProbeResult | None) -> list[dict[str, Any]]:
+def _edges(saved: Saved, chosen: Selection, probe: Any) -> list[dict[str, Any]]:
     """The selection, each with its rank in its kind, and then the further edges, which have none."""
-
-    def key(edge: Edge) -> tuple[int, int, int]:
-        return edge.source, edge.target, edge.lag
-
-    beyond = {key(edge): edge for edge in (probe.further if probe else further(run, selection, chosen))}
+    beyond = {edge.key: edge for edge in (probe.further if probe else chosen.further(saved.run))}
     ranks = {"delayed": 0, "instantaneous": 0}
     edges = []
-    for edge in saved.with_evidence(run, chosen):
-        if same := beyond.pop(key(edge), None):  # `probe --top` read less than the whole selection
-            edge.examples = same.examples
+    for edge in saved.joined(chosen.edges):
+        if same := beyond.pop(edge.key, None):  # `probe --top` read less than the whole selection
+            edge = replace(edge, examples=same.examples)
         ranks[edge.kind] += 1
         edges.append(asdict(edge) | {"rank": ranks[edge.kind]})
     edges += [asdict(edge) | {"rank": None} for edge in beyond.values()]
 
-    relations = run.relations
+    relations = saved.run.relations
     weights = {edge["source"] * relations.n + edge["target"]: [0.0] * (relations.tau + 1) for edge in edges}
     pair = relations.edges.source * relations.n + relations.edges.target
     shown = relations.edges.take(np.isin(pair, list(weights)))
@@ -112,7 +103,7 @@ def _edges(run: Run, selection: dict[str, Any], chosen: list[Edge], probe: Probe
 def _selecting(name: str, selection: dict[str, Any], lag: int) -> str:
     """The command that brings a further edge into the selection, and keeps its other settings."""
     wanted = selection | {"min_lag": max((least for least in FURTHER_LAGS if least <= lag), default=lag)}
-    defaults = AggregateSettings(name).essential()
+    defaults = SelectionOptions().essential()
     words = ["tempsae", "aggregate", name]
     for key, value in wanted.items():
         if value != defaults[key]:
@@ -121,7 +112,7 @@ def _selecting(name: str, selection: dict[str, Any], lag: int) -> str:
 
 
 def _features(
-    relations: Relations, edges: list[dict[str, Any]], names: Names, probe: ProbeResult | None, min_count: int
+    relations: Relations, edges: list[dict[str, Any]], names: Names, probe: Any, min_count: int
 ) -> dict[int, dict[str, Any]]:
     """The edges' features in full, and their neighbours by name alone."""
     main = {edge[end] for edge in edges for end in ("source", "target")}

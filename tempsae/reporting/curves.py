@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from tempsae.runs.folder import read_log
+from tempsae.artifacts import folders
+from tempsae.runs.folder import Run, read_log
+from tempsae.runs.manifest import RunManifest
 
 POINTS = 400  # on a curve, at most; a longer log is averaged in equal spans
 
 
-def of_runs(paths: Sequence[Path], manifests: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    settings = [_settings(manifest) for manifest in manifests]
+def of_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
+    headers = [folders.read_header(path, folders.RUN) for path in paths]
+    manifests = [Run(path).manifest if header.finished else None for path, header in zip(paths, headers, strict=True)]
+    settings = list(map(_settings, headers, manifests))
     return [
         {
             "name": name,
-            "finished": bool(manifest.get("finished")),
+            "finished": manifest is not None,
             "settings": own,
             "differs": [key for key in own if any(other.get(key) != own[key] for other in settings)],
-            "quality": manifest.get("quality"),
+            "quality": manifest and manifest.quality,
             "curves": _curves(read_log(path)),
         }
         for name, path, manifest, own in zip(_names(paths), paths, manifests, settings, strict=True)
@@ -35,10 +39,11 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return ["/".join(one[-depth:]) for one in parts]
 
 
-def _settings(manifest: dict[str, Any]) -> dict[str, Any]:
+def _settings(header: folders.Header, manifest: RunManifest | None) -> dict[str, Any]:
     """With the values that training chose for itself, and without those that may name a local path."""
-    chosen = {**manifest.get("settings", {}), **manifest.get("plan", {})}
-    chosen["refit_penalty"] = manifest.get("refit_penalty")
+    chosen = header.settings
+    if manifest:
+        chosen = chosen | (manifest.plan or {}) | {"refit_penalty": manifest.refit_penalty}
     return {name: value for name, value in chosen.items() if value is not None and "." not in name}
 
 

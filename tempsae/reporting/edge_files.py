@@ -9,8 +9,8 @@ from typing import Any
 
 import networkx as nx
 
+from tempsae.edges import Edge
 from tempsae.reporting.naming import Names
-from tempsae.results import Edge
 from tempsae.version import __version__
 
 _FIRST = ("kind", "source", "target", "lag", "source_label", "target_label")

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from urllib.parse import quote
 
+from tempsae.edges import Edge
 from tempsae.reporting.labels import read_labels
-from tempsae.results import Edge
-from tempsae.runs import saved
 from tempsae.runs.folder import Run
+from tempsae.runs.saved import Saved
 from tempsae.settings.base import Location
 
 
@@ -15,10 +15,10 @@ class Names:
     """The user's labels over `probe`'s."""
 
     def __init__(self, run: Run, labels: Location | None) -> None:
-        self.given = read_labels(labels, run.manifest["features"])
-        probe = saved.current(run, "probe")
+        self.given = read_labels(labels, run.manifest.features)
+        probe = Saved(run).result("probe")
         self.automatic = {feature.id: feature.label for feature in probe.features} if probe else {}
-        self._neuronpedia = run.manifest.get("neuronpedia")
+        self._neuronpedia = run.manifest.neuronpedia
 
     def label(self, feature: int) -> str | None:
         return self.given.get(feature, self.automatic.get(feature))

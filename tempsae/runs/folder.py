@@ -3,23 +3,23 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tempsae.artifacts import files, folders
 from tempsae.codes import CodeFiles, Codes
 from tempsae.errors import InputError
 from tempsae.lm.site import Site
-from tempsae.model.dictionary import Dictionary
 from tempsae.model.relations import Relations
+from tempsae.runs.manifest import RunManifest
 from tempsae.settings.base import Location
-from tempsae.store.reader import site_of
+
+if TYPE_CHECKING:  # torch is imported only once the dictionary is asked for
+    from tempsae.model.dictionary import Dictionary
+    from tempsae.model.fitted import Model
 
 DICTIONARY = "dictionary.safetensors"
 RELATIONS = "relations.safetensors"
@@ -32,55 +32,30 @@ def codes_name(part: str, number: int) -> str:
     return f"codes/{part}-{number:05d}.safetensors"
 
 
-@dataclass(frozen=True)
-class Model:
-    """What `tempsae.load` returns. In every matrix, entry [i, j] is source j -> target i."""
-
-    dictionary: Dictionary
-    relations: Relations
-
-    def encode(self, x: Tensor) -> Tensor:
-        """Raw activations [..., d] -> dense codes [..., n]."""
-        return self.dictionary.encode(x)
-
-    def decode(self, z: Tensor) -> Tensor:
-        """Dense codes [..., n] -> raw activations [..., d]."""
-        return self.dictionary.decode(z)
-
-    @property
-    def tau(self) -> int:
-        return self.relations.tau
-
-    @property
-    def M(self) -> Tensor:
-        """The instantaneous relations, [n, n]."""
-        return self.relations.matrix(0).to(self.dictionary.device)
-
-    def B(self, lag: int) -> Tensor:
-        """The relations at one lag from 1 to tau, [n, n]."""
-        if not 1 <= lag <= self.tau:
-            raise InputError(f"This run has lags 1 to {self.tau}, not {lag}.")
-        return self.relations.matrix(lag).to(self.dictionary.device)
-
-
 class Run:
     """A finished run. Each file is checked against its checksum when first read."""
 
     def __init__(self, location: Location) -> None:
         self.path = Path(location)
-        self.manifest = folders.read_manifest(location, folders.RUN)
-        if not self.manifest.get("finished"):
+        if not folders.read_header(location, folders.RUN).finished:
             raise InputError(f"The run {self.path} is unfinished. Run the same `tempsae train` again to resume it.")
-        self.site = site_of(self.manifest)
-        self.identity = files.fingerprint(self.manifest["files"])
+        self.manifest = folders.read_manifest(location, folders.RUN, RunManifest)
+        self.site = self.manifest.site
+        self.dense = self.manifest.activation == "linear"  # every feature is active at every token
+        self.planted = "world" in self.manifest.settings  # made by `synth`
+        self.identity = files.fingerprint(self.manifest.files)
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
-        return files.read_arrays(files.inside(self.path, name), self.manifest["files"][name])
+        return files.read_arrays(files.inside(self.path, name), self.manifest.files[name])
 
     @cached_property
-    def dictionary(self) -> Dictionary:
+    def dictionary(self) -> "Dictionary":
+        import torch
+
+        from tempsae.model.dictionary import Dictionary
+
         weights = {name: torch.from_numpy(array) for name, array in self._arrays(DICTIONARY).items()}
-        return Dictionary(self.manifest["activation"], self.manifest["k"], weights)
+        return Dictionary(self.manifest.activation, self.manifest.k, weights)
 
     @cached_property
     def relations(self) -> Relations:
@@ -95,8 +70,8 @@ class Run:
         return self._codes("held-out")
 
     def _codes(self, part: str) -> CodeFiles:
-        seals = {name: seal for name, seal in self.manifest["files"].items() if name.startswith(f"codes/{part}-")}
-        codes = CodeFiles([files.inside(self.path, name) for name in seals], self.manifest["features"])
+        seals = {name: seal for name, seal in self.manifest.files.items() if name.startswith(f"codes/{part}-")}
+        codes = CodeFiles([files.inside(self.path, name) for name in seals], self.manifest.features)
         for path, seal in zip(codes.paths, seals.values(), strict=True):
             files.check_content(path, seal)
             try:
@@ -104,12 +79,6 @@ class Run:
             except ValueError as error:
                 raise files.damaged(path, f"it does not hold codes ({error})") from error
         return codes
-
-    def supports(self, command: str) -> bool:
-        """`probe` and `intervene` need text, and `synth` scores its own runs in place of `eval`."""
-        if command == "eval":
-            return "world" not in self.manifest["settings"]
-        return self.site is not None or command not in ("probe", "intervene")
 
     def require_site(self, command: str) -> Site:
         if self.site is None:
@@ -119,27 +88,22 @@ class Run:
             )
         return self.site
 
-    def model(self, device: str = "cpu") -> Model:
+    def model(self, device: str = "cpu") -> "Model":
+        from tempsae.model.fitted import Model
+
         return Model(self.dictionary.to(device), self.relations)
 
 
-def finish_run(
-    folder: Path, settings: dict[str, Any], model: Model, written: Sequence[Path], fields: dict[str, Any]
-) -> None:
-    """Save the model, and mark the run finished. `written` are its other files, to be sealed too."""
+def finish_run(folder: Path, model: "Model", written: Sequence[Path], **fields: Any) -> None:
+    """Save the model, and mark the run finished. `written` are its other files, and `fields` its manifest's."""
     dictionary = model.dictionary
     seals = {
         DICTIONARY: files.write_arrays(folder / DICTIONARY, dictionary.arrays()),
         RELATIONS: files.write_arrays(folder / RELATIONS, model.relations.arrays()),
     }
     seals |= {path.relative_to(folder).as_posix(): files.seal_of(path) for path in written}
-    shape = {"width": dictionary.width, "features": dictionary.features, "tau": model.tau}
-    kind = {"activation": dictionary.activation, "k": dictionary.k}
-    folders.write_manifest(
-        folder,
-        folders.RUN,
-        {"finished": True, "settings": settings, **shape, **kind, **fields, "files": seals},
-    )
+    fields |= {"width": dictionary.width, "features": dictionary.features, "tau": model.tau, "k": dictionary.k}
+    folders.write_manifest(folder, folders.RUN, RunManifest(activation=dictionary.activation, files=seals, **fields))
     (folder / CHECKPOINT).unlink(missing_ok=True)
 
 

@@ -5,6 +5,7 @@ Flags, recipes and Python calls all build the same dataclass, so they accept the
 """
 
 import difflib
+import inspect
 import math
 import os
 import re
@@ -13,7 +14,7 @@ from dataclasses import dataclass, fields
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
 
 from tempsae.errors import InputError
 
@@ -104,6 +105,9 @@ class Option:
 class Settings:
     """Base of each command's settings. Building one parses and checks every field."""
 
+    # The options that format 1 records even at their defaults. The list is closed: never add to it.
+    always_recorded: ClassVar[str] = ""
+
     def __post_init__(self) -> None:
         for option in options(type(self)):
             setattr(self, option.name, option.parse(getattr(self, option.name)))
@@ -113,8 +117,16 @@ class Settings:
         """Refuse combinations of values that can be seen to be wrong without reading any input."""
 
     def essential(self) -> dict[str, Any]:
-        """The values that decide the result."""
-        return {o.name: getattr(self, o.name) for o in options(type(self)) if not o.about.incidental}
+        """The values that decide the result, and so a folder's name, a selection, and whether work resumes.
+
+        An option at its default is left out, so that adding one changes none of those.
+        """
+        return {
+            option.name: value
+            for option in options(type(self))
+            if not option.about.incidental
+            and ((value := getattr(self, option.name)) != option.default or option.name in self.always_recorded.split())
+        }
 
     def refuse_changed(self, names: Iterable[str], reason: str) -> None:
         """Refuse options that would be ignored, unless they are at their defaults."""
@@ -125,10 +137,11 @@ class Settings:
 
 
 def options(settings: type) -> tuple[Option, ...]:
-    """The fields of a settings class, in the order declared."""
+    """The fields of a settings class: its own in the order declared, and then those that it shares."""
     hints = get_type_hints(settings, include_extras=True)
     found = []
-    for field in fields(settings):
+    declared = [name for base in settings.__mro__ for name in inspect.get_annotations(base)]
+    for field in sorted(fields(settings), key=lambda field: (field.kw_only, declared.index(field.name))):
         kind, about = get_args(hints[field.name])
         members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
         many = any(get_origin(member) is Sequence for member in members)
@@ -136,10 +149,15 @@ def options(settings: type) -> tuple[Option, ...]:
         if any(get_origin(member) is os.PathLike for member in members):
             named = Path
         elif get_origin(named) is Sequence:
-            named = str
+            (named,) = get_args(named)
         optional = NoneType in members
         found.append(Option(field.name, named, about, field.default, optional, many, not field.kw_only))
     return tuple(found)
+
+
+def decisive(*groups: type) -> list[str]:
+    """The names of these classes' options that are not incidental."""
+    return [option.name for group in groups for option in options(group) if not option.about.incidental]
 
 
 def flag(name: str) -> str:

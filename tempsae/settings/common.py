@@ -1,11 +1,10 @@
 """Fields that several commands share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from tempsae.settings.base import About, Location
 
-CONTEXT = 128
 SEED = 123
 TOP = 100
 
@@ -23,15 +22,6 @@ Labels = Annotated[
     Location | None,
     About("A JSON, YAML or CSV file of feature ids and labels, to override the automatic ones."),
 ]
-
-Layer = Annotated[int | None, About("The block to read, counted from 0. By default two thirds of the depth.")]
-Data = Annotated[
-    Locations,
-    About(
-        "Text, JSON Lines, CSV or Parquet (plain, .gz or .zst), a folder, a glob, - for standard input, "
-        "hf:NAME[:CONFIG[:SPLIT]] or pile. May be repeated."
-    ),
+SelectedTop = Annotated[
+    int | None, About("Edges of each kind. By default those that aggregate last selected, or 100.", least=1)
 ]
-TextField = Annotated[str | None, About("The field or column that holds the text. By default text.")]
-Context = Annotated[int, About("Tokens in a sequence. Longer documents are split.", least=2)]
-Dtype = Annotated[Literal["float32", "bfloat16", "float16"], About("The precision that the language model runs in.")]

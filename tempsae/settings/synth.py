@@ -1,4 +1,4 @@
-"""Settings of `synth`."""
+"""The options of `synth`, which the worlds and the solvers read too."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
@@ -13,6 +13,8 @@ _ADAM_OPTIONS = ("steps", "lr", "l1_b", "l1_m")
 
 @dataclass
 class SynthSettings(Settings):
+    always_recorded = "dim seed solver world graph delayed lags length noise mixing samples steps lr l1_b l1_m"
+
     _: KW_ONLY
     dim: Annotated[int, About("Observed dimensions. 3 is the paper's fixed system.", least=2)] = 64
     seed: common.Seed = common.SEED

@@ -47,16 +47,16 @@ class ArrayFile:
     def write(self, folder: Path, overwrite: bool) -> float | None:
         """Write or finish the store. Returns tokens a second, or None if there was nothing to do."""
 
-        def describe() -> dict[str, Any]:
+        def describe() -> tuple[None, int, None]:
             needed = self.sequences * self.positions * (4 * self.width + 5)
             capacity.need_disk(folder, needed, "Choose another --out.")
             progress.note(f"The store needs {capacity.size(needed)} of disk in {folder}.")
-            return {"site": None, "width": self.width, "outlier_cutoff": None}
+            return None, self.width, None
 
         with writing(folder, self.settings, (0, 1), overwrite, describe) as part:
-            if part is None or part.record["finished"]:
+            if part is None or part.record.finished:
                 return None
-            first, started = part.record["sequences"], time.perf_counter()
+            first, started = part.record.sequences, time.perf_counter()
             for start in range(first, self.sequences, self._step):
                 block = self._block(start)
                 rows = len(block) * self.positions

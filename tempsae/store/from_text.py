@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tempsae.errors import InputError
 from tempsae.lm import vocabulary
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.sequences import Tokens, groups, tokenise
+from tempsae.lm.site import Site
 from tempsae.store.writer import PartWriter, writing
 from tempsae.text.sources import BUILTIN_TOKENS, Text, open_text
 
@@ -53,7 +54,7 @@ class Extraction:
     @property
     def settings(self) -> dict[str, Any]:
         text = {"data": self.text.identity, "text_field": self.text_field, "tokens": self.limit}
-        return asdict(self.model.site) | text
+        return files.without_defaults(self.model.site) | text
 
     def write(self, folder: Path, share: tuple[int, int], overwrite: bool) -> float | None:
         """Write or finish one share. Returns tokens a second, or None if there was nothing to do."""
@@ -64,17 +65,17 @@ class Extraction:
             raise InputError("The text is empty: it holds no tokens. Check --data and --text-field.")
         mine = (sequence for sequence in chain(head, everything) if sequence.document % share[1] == share[0])
 
-        def describe() -> dict[str, Any]:
+        def describe() -> tuple[Site, int, float]:
             self._announce(folder)
             cutoff = self.model.outlier_cutoff([sequence.ids for sequence in head])
-            return {"site": asdict(self.model.site), "width": self.model.site.width, "outlier_cutoff": cutoff}
+            return self.model.site, self.model.site.width, cutoff
 
         with writing(folder, self.settings, share, overwrite, describe) as part:
             # Standard input has no name or size to go by, so a finished store is compared with it in full.
-            if part is None or (part.record["finished"] and not self.text.from_stdin):
+            if part is None or (part.record.finished and not self.text.from_stdin):
                 return None
-            if part.record["tokens"] and not part.record["finished"]:
-                progress.note(f"Resuming after {part.record['tokens']:,} tokens.")
+            if part.record.tokens and not part.record.finished:
+                progress.note(f"Resuming after {part.record.tokens:,} tokens.")
             rate = self._fill(part, mine, share[1])
         if self.limit and self._total < self.limit:
             progress.warn(f"The text ran out after {self._total:,} of the {self.limit:,} tokens asked for.")
@@ -106,21 +107,21 @@ class Extraction:
         def absorb(sequence: Tokens) -> None:
             digest.update(len(sequence.ids).to_bytes(8, "little") + sequence.ids.tobytes())
 
-        for sequence in islice(sequences, part.record["sequences"]):
+        for sequence in islice(sequences, part.record.sequences):
             absorb(sequence)
-        changed = part.record["digest"] not in (None, digest.hexdigest())
-        if changed or (part.record["finished"] and next(sequences, None)):
+        changed = part.record.digest not in (None, digest.hexdigest())
+        if changed or (part.record.finished and next(sequences, None)):
             raise InputError(
                 f"{part.folder} was made from different text. Choose another --out, or replace it with --overwrite."
             )
-        if part.record["finished"]:
+        if part.record.finished:
             return None
         if content := vocabulary.serialised(self.model.tokenizer):
             files.write_bytes(part.folder / vocabulary.FILE, content)
         if not self.ids_only:
             self.model.loaded()
         self._stage_total = (expected := self._expected()) and expected // shares
-        before, started = part.record["tokens"], time.perf_counter()
+        before, started = part.record.tokens, time.perf_counter()
         for group in groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS):
             lengths = np.array([len(sequence.ids) for sequence in group])
             columns = {"tokens": np.concatenate([sequence.ids for sequence in group])}
@@ -129,10 +130,10 @@ class Extraction:
             for sequence in group:
                 absorb(sequence)
             part.add(columns, lengths, np.array([sequence.document for sequence in group]), digest.hexdigest())
-            self._report(part.record["tokens"])
+            self._report(part.record.tokens)
         part.finish()
-        progress.step(self._stage, part.record["tokens"], part.record["tokens"])
-        return (part.record["tokens"] - before) / (time.perf_counter() - started)
+        progress.step(self._stage, part.record.tokens, part.record.tokens)
+        return (part.record.tokens - before) / (time.perf_counter() - started)
 
     def _report(self, done: int) -> None:
         total = self._stage_total and max(self._stage_total, done + 1)
@@ -145,7 +146,7 @@ class Extraction:
         device = self.model.device
         stored = torch.empty(offsets[-1], self.model.site.width, dtype=torch.float16, device=device)
         scale, norms = torch.empty(2, offsets[-1], device=device)
-        done = part.record["tokens"]
+        done = part.record.tokens
         for index, hidden in self.model.read_each(ids, self.batch_size):
             rows = slice(offsets[index], offsets[index + 1])
             norms[rows] = hidden.norm(dim=-1)
@@ -154,5 +155,6 @@ class Extraction:
             self._report(done := done + len(hidden))
         position = torch.cat([torch.arange(len(sequence)) for sequence in ids])
         tokens = torch.from_numpy(np.concatenate(ids)).long()
-        mask = self.model.usable(tokens, position, norms.cpu(), part.manifest["outlier_cutoff"])
+        assert part.manifest.outlier_cutoff is not None
+        mask = self.model.usable(tokens, position, norms.cpu(), part.manifest.outlier_cutoff)
         return {"activations": stored.cpu().numpy(), "scale": scale.cpu().numpy(), "mask": mask.numpy()}

@@ -1,23 +1,22 @@
-"""Reading a store: `store.json`, one `part-I.json` for each writer, and the shards that those list."""
+"""Reading a finished store: any of its sequences, in any order."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tempsae import devices, progress
-from tempsae.artifacts import files, folders
+from tempsae.artifacts import files
 from tempsae.batch import Batch
 from tempsae.errors import InputError
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Site
 from tempsae.settings.base import Location
+from tempsae.store.manifest import read_manifest, read_parts
 from tempsae.store.shard import Shard
 
 
@@ -39,39 +38,23 @@ class Index:
     document: np.ndarray
 
 
-def part_path(folder: Path, index: int) -> Path:
-    return files.inside(folder, f"part-{index:05d}.json")
-
-
-def read_parts(folder: Path, manifest: dict[str, Any]) -> tuple[list[dict[str, Any]], list[int]]:
-    """The records of the writers that have started, and the numbers of those that have not finished."""
-    paths = [part_path(folder, index) for index in range(manifest["parts"])]
-    parts = {index: files.read_json(path) for index, path in enumerate(paths) if path.exists()}
-    return list(parts.values()), [i for i in range(len(paths)) if i not in parts or not parts[i]["finished"]]
-
-
-def site_of(manifest: dict[str, Any]) -> Site | None:
-    """None for activations that came from an array."""
-    return Site(**manifest["site"]) if manifest["site"] else None
-
-
 class Store:
     """A finished store. Every shard is checked against its checksum before any is read."""
 
     def __init__(self, location: Location) -> None:
         self.path = Path(location)
-        self.manifest = folders.read_manifest(location, folders.STORE)
+        self.manifest = read_manifest(location)
         parts, missing = read_parts(self.path, self.manifest)
         if missing:
-            count = self.manifest["parts"]
+            count = self.manifest.parts
             which = f" with --shard {', '.join(f'{i}/{count}' for i in missing[:8])}" if count > 1 else ""
             raise InputError(f"The store {self.path} is unfinished. Run the same `tempsae extract` again{which}.")
-        self.site = site_of(self.manifest)
-        self.width: int = self.manifest["width"]
-        self.cutoff: float | None = self.manifest["outlier_cutoff"]
-        self.tokens: int = sum(part["tokens"] for part in parts)
-        self.identity = files.fingerprint([self.manifest["settings"], [part["digest"] for part in parts]])
-        self._shards = [Shard(files.inside(self.path, seal["file"]), seal) for part in parts for seal in part["shards"]]
+        self.site = self.manifest.site
+        self.width: int = self.manifest.width
+        self.cutoff: float | None = self.manifest.outlier_cutoff
+        self.tokens: int = sum(part.tokens for part in parts)
+        self.identity = files.fingerprint([self.manifest.settings, [part.digest for part in parts]])
+        self._shards = [Shard(files.inside(self.path, seal.file), seal) for part in parts for seal in part.shards]
 
     @cached_property
     def index(self) -> Index:

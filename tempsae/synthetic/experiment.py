@@ -1,30 +1,19 @@
-"""The `synth` command: choose the experiment, keep it if asked, and judge its MCC."""
+"""Choosing the synthetic experiment, and keeping it if asked."""
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from tempsae import devices, progress
+from tempsae import progress
 from tempsae.artifacts import files, folders
-from tempsae.results import SynthResult
 from tempsae.settings.synth import SynthSettings
 from tempsae.synthetic import square_experiment
-from tempsae.synthetic.outcome import SCORES, Outcome
+from tempsae.synthetic.outcome import SCORES, Figures, Outcome
 from tempsae.synthetic.worlds import World
 
-MIN_MCC = 0.99
-SPARSE_MIN_MCC = 0.9  # a linear encoder cannot quite separate more features than dimensions
 
-
-@devices.full_precision()
-def synth(settings: SynthSettings) -> SynthResult:
+def scores(settings: SynthSettings) -> Figures:
     world = square_experiment.planted(settings) if settings.world == "square" else None
-    out = Path(settings.out) if settings.out else None
-    figures = _saved(world, settings, out) if out else _solve(world, settings, None).figures
-    least = settings.min_mcc
-    if least is None and settings.solver == "ica":
-        least = MIN_MCC if world else SPARSE_MIN_MCC
-    return SynthResult(out, **figures, min_mcc=least, passed=least is None or figures["mcc"] >= least)
+    return _saved(world, settings, Path(settings.out)) if settings.out else _solve(world, settings, None).figures
 
 
 def _solve(world: World | None, settings: SynthSettings, out: Path | None) -> Outcome:
@@ -36,11 +25,11 @@ def _solve(world: World | None, settings: SynthSettings, out: Path | None) -> Ou
         return sparse_experiment.solve(settings, out or Path(scratch), settings.essential())
 
 
-def _saved(world: World | None, settings: SynthSettings, out: Path) -> dict[str, Any]:
+def _saved(world: World | None, settings: SynthSettings, out: Path) -> Figures:
     """The scores of the run in `out`, which is made first unless it is already finished."""
     with folders.claimed(out, folders.RUN, settings.essential(), settings.overwrite):
         if (out / SCORES).exists():
             progress.note(f"{out} is already finished, so these are its saved scores.")
         else:
             _solve(world, settings, out).save(out, f"--solver {settings.solver}" if world else "The TopK trainer")
-        return {name: value for name, value in files.read_json(files.inside(out, SCORES)).items() if name != "doubts"}
+        return files.read_record(files.inside(out, SCORES), Figures)

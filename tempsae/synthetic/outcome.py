@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -12,8 +11,22 @@ SCORES = "synth.json"
 
 
 @dataclass(frozen=True)
+class Figures:
+    """As in `synth`'s result."""
+
+    mcc: float
+    mcc_without_m: float | None  # of the solution with M = 0
+    b_f1: float
+    m_f1: float
+    b_error: float
+    m_error: float
+    samples: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Outcome:
-    figures: dict[str, Any]  # the scores, named as in SynthResult
+    figures: Figures
     truth: dict[str, Tensor]  # A [d, n], B [lags, n, n] and M [n, n]
     estimate: dict[str, Tensor]  # the same, in the truth's order and units
     doubts: list[str]
@@ -25,10 +38,10 @@ class Outcome:
         truth, estimate, figures = self.truth, self.estimate, self.figures
         for name, arrays in (("truth", truth), ("estimate", estimate)):
             files.write_arrays(folder / f"{name}.safetensors", {key: x.numpy() for key, x in arrays.items()})
-        without_m = f" ({figures['mcc_without_m']:.3f} with M = 0)" if figures["mcc_without_m"] else ""
+        without_m = f" ({figures.mcc_without_m:.3f} with M = 0)" if figures.mcc_without_m else ""
         title = (
-            f"{solver}, {figures['samples']:,} samples: MCC {figures['mcc']:.4f}{without_m}, "
-            f"F1 of M {figures['m_f1']:.3f}, F1 of B {figures['b_f1']:.3f}"
+            f"{solver}, {figures.samples:,} samples: MCC {figures.mcc:.4f}{without_m}, "
+            f"F1 of M {figures.m_f1:.3f}, F1 of B {figures.b_f1:.3f}"
         )
         files.write_bytes(folder / "synth.png", draw(title, truth["B"], truth["M"], estimate["B"], estimate["M"]))
-        files.write_json(folder / SCORES, figures | {"doubts": self.doubts})
+        files.write_json(folder / SCORES, vars(figures) | {"doubts": self.doubts})

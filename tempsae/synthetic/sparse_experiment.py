@@ -10,15 +10,16 @@ import numpy as np
 import torch
 
 from tempsae.artifacts import capacity
-from tempsae.fit.solvers import Fitting
-from tempsae.ranks import ALONE
+from tempsae.fit import checks
+from tempsae.fit.job import Job
+from tempsae.fit.training import fit_run
 from tempsae.runs.folder import Run
-from tempsae.settings.fitting import TrainSettings
 from tempsae.settings.synth import SynthSettings
+from tempsae.settings.training import TrainSettings
 from tempsae.store.from_array import ArrayFile
 from tempsae.store.reader import Store
 from tempsae.synthetic import scores
-from tempsae.synthetic.outcome import Outcome
+from tempsae.synthetic.outcome import Figures, Outcome
 from tempsae.synthetic.sparse import POSITIONS, TAU, SparseWorld
 
 _TOPK = 8
@@ -39,9 +40,8 @@ def solve(settings: SynthSettings, folder: Path, identity: dict[str, Any]) -> Ou
         np.save(array, world.codes(sequences, generator) @ world.directions)
         ArrayFile(array).write(store, overwrite=False)
         training = TrainSettings(store, latents=n, topk=min(_TOPK, n), tau=TAU, seed=settings.seed)
-        fitting = Fitting(training, Store(store), n, folder, torch.device("cpu"), ALONE)
-        fitting.check()
-        fitting.joint(identity)
+        checks.check_data(job := Job(training, Store(store), settings.dim, n, identity, folder))
+        fit_run(job)
 
     model, directions = Run(folder).model(), torch.from_numpy(world.directions)
     z = torch.from_numpy(world.codes(_FRESH_SEQUENCES, generator)).flatten(0, 1)
@@ -50,16 +50,16 @@ def solve(settings: SynthSettings, folder: Path, identity: dict[str, Any]) -> Ou
     truth, present = world.matrices(), found * (found.abs() > _PRESENT)
     # The direction of M is assumed from counts here, so a pair is right whichever way it runs.
     true_m, m = truth[0] + truth[0].T, present[0] + present[0].T
-    figures = {
-        "mcc": match.mcc,
-        "mcc_without_m": None,
-        "b_f1": scores.f1(truth[1:], present[1:]),
-        "m_f1": scores.f1(true_m, m),
-        "b_error": scores.largest_error(truth[1:], found[1:]),
-        "m_error": scores.largest_error(true_m, found[0] + found[0].T),
-        "samples": sequences * POSITIONS,
-        "seconds": time.perf_counter() - started,
-    }
+    figures = Figures(
+        mcc=match.mcc,
+        mcc_without_m=None,
+        b_f1=scores.f1(truth[1:], present[1:]),
+        m_f1=scores.f1(true_m, m),
+        b_error=scores.largest_error(truth[1:], found[1:]),
+        m_error=scores.largest_error(true_m, found[0] + found[0].T),
+        samples=sequences * POSITIONS,
+        seconds=time.perf_counter() - started,
+    )
     mixing = model.dictionary.weights["W_dec"].T
     planted = {"A": directions.T, "B": truth[1:], "M": truth[0]}
     return Outcome(figures, planted, match.estimate(mixing, found[1:], found[0]), [])

@@ -13,11 +13,10 @@ from tempsae.artifacts import capacity
 from tempsae.batch import Batch
 from tempsae.errors import InputError
 from tempsae.fit.square import solver
-from tempsae.fit.square.products import one_torch_thread
 from tempsae.fit.square.solver import SquareFit
 from tempsae.settings.synth import SynthSettings
 from tempsae.synthetic import adam, scores
-from tempsae.synthetic.outcome import Outcome
+from tempsae.synthetic.outcome import Figures, Outcome
 from tempsae.synthetic.worlds import World, plant
 
 _FRESH_SAMPLES = 2**15
@@ -41,7 +40,6 @@ def default_samples(dim: int) -> int:
     return max(dim**2, 4_000_000 if dim <= 16 else 1_000_000 if dim <= 128 else 500_000)
 
 
-@one_torch_thread()
 def solve(world: World, settings: SynthSettings, folder: Path | None, identity: dict[str, Any]) -> Outcome:
     """Also saves the answer as a run, if given a folder."""
     started = time.perf_counter()
@@ -52,16 +50,16 @@ def solve(world: World, settings: SynthSettings, folder: Path | None, identity: 
     truth, x = (array[:, settings.lags :].flatten(0, 1) for array in (z, fresh - fit.mean))
     match = scores.match(truth, x @ fit.unmixing.T)
     b, m = match.relation(fit.lagged), match.relation(fit.instantaneous)
-    figures = {
-        "mcc": match.mcc,
-        "mcc_without_m": scores.match(truth, x @ fit.unmixing_without_m.T).mcc,
-        "b_f1": scores.f1(world.lagged, b),
-        "m_f1": scores.f1(world.instantaneous, m),
-        "b_error": scores.largest_error(world.lagged, b),
-        "m_error": scores.largest_error(world.instantaneous, m),
-        "samples": samples,
-        "seconds": time.perf_counter() - started,
-    }
+    figures = Figures(
+        mcc=match.mcc,
+        mcc_without_m=scores.match(truth, x @ fit.unmixing_without_m.T).mcc,
+        b_f1=scores.f1(world.lagged, b),
+        m_f1=scores.f1(world.instantaneous, m),
+        b_error=scores.largest_error(world.lagged, b),
+        m_error=scores.largest_error(world.instantaneous, m),
+        samples=samples,
+        seconds=time.perf_counter() - started,
+    )
     if folder:
         from tempsae.fit.square.as_model import save_square_run
 

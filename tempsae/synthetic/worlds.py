@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tempsae.errors import InputError
-from tempsae.fit.square.products import chunk_rows, product
+from tempsae.kernels.matmul import chunk_rows, product
 from tempsae.settings.synth import SynthSettings
 
 _FIXED_B = [[0.4, 0.6, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]

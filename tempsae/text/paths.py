@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import xxhash
 
-from tempsae.artifacts.folders import kind_of, read_manifest
+from tempsae.artifacts.folders import kind_of, read_header
 from tempsae.errors import InputError, TempsaeError
 from tempsae.text.streams import opened, unreadable
 
@@ -60,7 +60,7 @@ def _is_artifact(folder: Path) -> bool:
     """A store or a run is not text, and one being written must not change the source that it comes from."""
     kind = kind_of(folder)
     try:
-        return bool(kind and read_manifest(folder, kind))
+        return bool(kind and read_header(folder, kind))
     except TempsaeError:
         return False
 

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import random
-import re
 import shutil
 import signal
 import subprocess
@@ -202,7 +201,7 @@ def test_overwrite_deletes_only_what_tempsae_wrote(tmp_path, array_store, text_r
     for command in (tempsae.probe, tempsae.evaluate, tempsae.report):
         command(text_run)
     written = [path.relative_to(text_run).as_posix() for path in text_run.rglob("[!.]*.*")]
-    assert [name for name in written if not re.fullmatch(folders.RUN.contents, name)] == ["run.json"]
+    assert [name for name in written if not folders.RUN.owns(name)] == ["run.json"]
     mine = [text_run / name for name in ("notes.txt", "codes/mine.safetensors", "my-edges.json")]
     for path in mine:
         path.write_text("mine")

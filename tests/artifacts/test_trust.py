@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 import safetensors.torch
 import torch
@@ -44,6 +45,22 @@ def test_a_newer_format_is_refused_by_name(old, kind):
         tempsae.info(old / kind)
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("run/run.json", lambda record: record.update(tau="3"), r"`int`, got `str`.*tau"),
+        ("run/run.json", lambda record: record["site"].pop("layer"), "missing required field `layer`"),
+        ("run/edges.json", lambda record: record["result"]["edges"][1].update(lag=None), r"edges\[1\]\.lag"),
+        ("store/part-00000.json", lambda record: record.update(tokens=[]), "tokens"),
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named(old, name, change, cause):
+    edit(old / name, change)
+    with pytest.raises(InputError, match=f"{name} is damaged.*{cause}"):
+        tempsae.info(old / "store")
+        tempsae.report(old / "run")
+
+
 def test_no_name_or_link_leads_out_of_the_folder(old):
     shard = shutil.move(old / "store/shard-00000-00000.safetensors", old / "outside.safetensors")
     for name in ("../outside.safetensors", str(shard)):
@@ -62,7 +79,7 @@ def test_codes_that_point_outside_their_matrix_are_refused(old):
     arrays = files.read_arrays(old / "run" / name)
     arrays["features"][0] = 10**6
     seal = files.write_arrays(old / "run" / name, arrays)
-    edit(old / "run/run.json", lambda manifest: manifest["files"].update({name: seal}))
+    edit(old / "run/run.json", lambda manifest: manifest["files"].update({name: msgspec.structs.asdict(seal)}))
     with pytest.raises(InputError, match="damaged"):
         tempsae.aggregate(old / "run")
 

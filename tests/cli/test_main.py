@@ -13,11 +13,10 @@ from pathlib import Path
 
 import pytest
 from tempsae_cli import flags
-from tempsae_cli.examples import EXAMPLES
 from tempsae_cli.main import invoke
 
 from tempsae import InputError, TempsaeError, __version__, progress, results
-from tempsae.commands import COMMANDS
+from tempsae.registry import COMMANDS
 from tempsae.settings.base import options
 
 TRAINED = results.TrainResult(Path("runs/é 1"), 1000, 5.0, 10, 0, 0.8, 0.0)
@@ -51,7 +50,7 @@ def program(work, **streams):
 import atexit, ctypes, dataclasses, os, signal, sys, time
 from tempsae import progress
 from tempsae import results
-from tempsae.commands import COMMANDS
+from tempsae.registry import COMMANDS
 from tempsae_cli.main import main
 def train(**_):
     {work}
@@ -69,7 +68,7 @@ def test_help_has_every_flag_and_examples_that_parse(name, capfd):
     assert invoke([name, "--help"]) == 0
     shown = capfd.readouterr().out
     assert all(option.flag in shown for option in options(COMMANDS[name].settings) if not option.positional)
-    for example in EXAMPLES[name]:
+    for example in (f"tempsae {name} {line}" for line in COMMANDS[name].examples):
         request = flags.parse(shlex.split(example)[1:])
         assert example in shown and request.command == name
         COMMANDS[name].settings(**request.values)

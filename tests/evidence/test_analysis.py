@@ -1,5 +1,7 @@
 """aggregate, probe and eval, checked against counts made one token at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -7,17 +9,18 @@ import torch
 
 import tempsae
 from tempsae import InputError
-from tempsae.analysis import evidence
 from tempsae.codes import CodeFiles, Codes
+from tempsae.edges import Edge
 from tempsae.evidence import prediction
 from tempsae.evidence.counts import Tallies, tally
+from tempsae.evidence.recurrence import recurrence
+from tempsae.evidence.token_control import token_controls
 from tempsae.features.examples import PASSAGES
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.lm.vocabulary import Vocabulary
-from tempsae.results import Edge
-from tempsae.runs import saved
 from tempsae.runs.folder import Run
+from tempsae.runs.saved import Saved
 from tempsae.store.split import split
 from tests import tiny
 from tests.fit.test_refit import codes_of
@@ -125,18 +128,47 @@ def test_a_new_selection_outdates_other_results(text_run):
     assert tempsae.info(text_run).details["results"]["probe"] == "current"
     edges = tempsae.aggregate(text_run, top=5, min_lag=2).edges
     assert tempsae.info(text_run).details["results"]["probe"] == "outdated"
-    assert all(edge.source_label is None for edge in saved.with_evidence(Run(text_run), edges))
+    assert all(edge.source_label is None for edge in Saved(Run(text_run)).joined(edges))
     assert [edge.lag for edge in tempsae.probe(text_run).edges] == [edge.lag for edge in edges]
 
 
 def test_eval_separates_structure_from_noise(text_run, trained_text_run):
     result = tempsae.evaluate(text_run, against=trained_text_run)
-    assert 0.8 < result.ce_recovered < 1.2
     assert result.r2_with_m > result.r2 > result.r2_own_past and result.r2_previous_token > 0.2
     assert result.split_half_overlap > 50
     assert result.shuffled_max_strength < result.edges[0].strength / 5
     assert all(edge.lift_low <= edge.lift <= edge.lift_high and 0 < edge.documents <= 20 for edge in result.edges[:20])
     assert all(edge.recurs == 1 for edge in result.edges) and result.against[0].matched_share == 1
+
+
+def test_cross_entropy_recovered_is_that_of_a_plain_hook(text_store, text_run):
+    network, model, losses = tiny.network("gpt_neox"), tempsae.load(text_run), np.zeros(3)
+    for sequence, _ in held_out(text_store, text_run):
+        for arm, spliced in enumerate((lambda x: x, lambda x: model.decode(model.encode(x)), torch.zeros_like)):
+
+            def hook(_, __, x, spliced=spliced, used=sequence.mask):
+                return torch.where(used[:, None], spliced(x), x)
+
+            with network.gpt_neox.layers[1].register_forward_hook(hook), torch.no_grad():
+                logits = network(sequence.tokens[None]).logits[0, :-1]
+            each = torch.nn.functional.cross_entropy(logits, sequence.tokens[1:], reduction="none")
+            losses[arm] += each[sequence.mask[:-1]].sum().item()
+    clean, spliced, zeroed = losses
+    expected = (zeroed - spliced) / (zeroed - clean)
+    assert abs(expected - 1) > 0.005 and tempsae.evaluate(text_run).ce_recovered == pytest.approx(expected, abs=0.001)
+
+
+def test_an_edge_recurs_under_other_ids_unless_it_is_weaker_or_reversed_in_sign(text_run):
+    run, other = Run(text_run), Run(text_run)
+    edges = tempsae.aggregate(text_run, top=4).edges[:4]
+    new_id, old = np.random.default_rng(0).permutation(96), run.relations
+    weight = old.edges.weight.copy()
+    for edge, factor in zip(edges, (1, 0.6, 0.4, -1), strict=True):
+        weight[(old.edges.source == edge.source) & (old.edges.target == edge.target)] *= factor
+    moved = old.edges._replace(source=new_id[old.edges.source], target=new_id[old.edges.target], weight=weight)
+    other.relations = replace(old, edges=moved, sd=old.sd[new_id.argsort()])
+    other.dictionary = replace(run.dictionary, weights={"W_dec": run.dictionary.weights["W_dec"][new_id.argsort()]})
+    assert recurrence(edges, run, other, 1)[0] == [True, True, False, False]
 
 
 def test_unrelated_runs_share_no_edges_and_other_activations_are_refused(tmp_path, text_run, text_store, array_store):
@@ -163,8 +195,7 @@ def bigram_world(folder, seed):
 
 def test_an_edge_that_a_bigram_table_knows_is_not_marked(tmp_path):
     edges = [Edge("delayed", 0, 1, 1, 1.0, 1.0), Edge("delayed", 2, 3, 1, 1.0, 1.0)]
-    evidence.add_token_control(edges, bigram_world(tmp_path, 0))
-    assert [edge.beyond_token for edge in edges] == [False, True]
+    assert [found.beyond_token for found in token_controls(edges, bigram_world(tmp_path, 0))] == [False, True]
 
 
 @pytest.mark.parametrize(("lag", "rates"), [(1, (0, 1 - 0.025**0.5)), (40, (0.025**0.5, 1))])

@@ -13,11 +13,10 @@ import torch
 from sae_lens import StandardSAE, StandardSAEConfig
 
 import tempsae
-from tempsae.analysis.intervene import Steering, judge
+from tempsae.evidence.steering import Steering, judge
 from tempsae.lm.language_model import LanguageModel
 from tempsae.results import Edge
 from tempsae.runs.folder import Run
-from tempsae.settings.reading import InterveneSettings
 from tests import tiny
 
 WORDS = [
@@ -68,10 +67,8 @@ def run(tmp_path_factory):
 
 def verdicts(run, pairs, seed=0, tests=None):
     run, edges = Run(run), [Edge("delayed", *pair, 1.0, 1.0) for pair in pairs]
-    steering = Steering(run, LanguageModel(run.site, torch.device("cpu")), InterveneSettings(run.path, seed=seed), 2)
-    for edge in edges:
-        judge(edge, steering.differences(edge), 0.05, tests or len(edges))
-    return edges
+    steering = Steering(run, LanguageModel(run.site, torch.device("cpu")), 2, 64, 1.5, seed)
+    return [judge(edge, steering.differences(edge), 0.05, tests or len(edges)) for edge in edges]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -92,17 +89,17 @@ def test_the_error_rate_holds_over_many_null_edges_and_a_wrong_sign_fails():
     for _ in range(2000):
         families.append(False)
         for differences in generator.normal(size=(10, 64)):
-            judge(edge, differences, 0.05, 10)
-            families[-1] |= edge.verdict == "pass"
+            families[-1] |= judge(edge, differences, 0.05, 10).verdict == "pass"
     assert np.mean(families) <= 0.05
-    judge(edge, generator.normal(-5, size=64), 0.05, 10)
+    edge = judge(edge, generator.normal(-5, size=64), 0.05, 10)
     assert edge.verdict == "fail" and edge.effect_high < 0
 
 
 def test_the_command_judges_delayed_edges_and_only_measures_instantaneous_ones(run):
     result = tempsae.intervene(run)
     (found,) = [edge for edge in result.edges if edge.lag == 1 and edge.target == EFFECT and edge.strength > 0.5]
-    assert (found.verdict == "pass") == (found.source == LEVER)
+    (alone,) = verdicts(run, [found.key], seed=123, tests=result.tested)
+    assert found.part(type(alone)) == alone and alone.verdict == {LEVER: "pass", BYSTANDER: "fail"}[found.source]
     same_token = [edge for edge in result.edges if edge.kind == "instantaneous"]
     assert same_token and all(edge.verdict is None and edge.overlap == 0 for edge in same_token)
     assert result.tested == len(result.edges) - len(same_token)

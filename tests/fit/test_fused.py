@@ -8,7 +8,7 @@ import torch
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.ranks import ALONE
-from tempsae.settings.fitting import TrainSettings
+from tempsae.settings.training import TrainSettings
 from tests.model.test_objective import TAU, WIDTH, batch_of, random_objective
 
 

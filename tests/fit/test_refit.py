@@ -17,7 +17,7 @@ from tempsae.kernels import lag_grams, lasso
 from tempsae.kernels.lag_sums import add_lag_sums, add_lag_sums_plain, add_lag_sums_scattered
 from tempsae.kernels.row_products import Columns, add_row_products, add_row_products_plain
 from tempsae.model.relations import Edges
-from tempsae.settings.reading import AggregateSettings
+from tempsae.settings.selection import SelectionOptions
 
 N, TAU = 24, 5
 
@@ -149,7 +149,7 @@ def test_rescaling_and_renumbering_change_no_ranked_edge():
     old_id, scale = generator.permutation(N), 10 ** generator.uniform(-2, 2, N)
     changed = replace(codes, z=sparse.csr_array((codes.z.toarray() * scale)[:, old_id].astype(np.float32)))
     one, other = (refit(Moments([each], N, TAU, CPU), 0.02) for each in (codes, changed))
-    ranking = AggregateSettings("run", top=15)
+    ranking = SelectionOptions(top=15)
     for before, after in zip(top_edges(one, ranking), top_edges(other, ranking), strict=True):
         assert len(before.lag) >= 2
         assert np.array_equal(before[:3], (old_id[after.source], old_id[after.target], after.lag))

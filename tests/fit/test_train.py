@@ -12,7 +12,7 @@ from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
 from tempsae.ranks import ALONE
 from tempsae.runs.folder import Run, read_log
-from tempsae.settings.fitting import TrainSettings
+from tempsae.settings.training import TrainSettings
 from tempsae.store.split import split
 from tempsae.synthetic.sparse import TAU, SparseWorld
 from tests import tiny
@@ -77,13 +77,13 @@ def test_the_reported_figures_are_those_of_the_loaded_model_on_held_out_document
     parts = split(store)
     assert len(set(store.index.document[parts.held_out])) == 20
     assert not set(store.index.document[parts.held_out]) & set(store.index.document[parts.training])
-    batch, quality = store.read(parts.held_out), run.manifest["quality"]
+    batch, quality = store.read(parts.held_out), run.manifest.quality
     for x, key in [(batch.activations[batch.mask], ""), (batch.activations, "_unmasked")]:
         explained = 1 - (x - model.decode(model.encode(x))).square().sum() / (x - x.mean(0)).square().sum()
-        assert quality["explained_variance" + key] == pytest.approx(float(explained), abs=1e-4)
+        assert getattr(quality, "explained_variance" + key) == pytest.approx(float(explained), abs=1e-4)
     fired = model.encode(batch.activations[batch.mask]) > 0
-    assert quality["l0"] == pytest.approx(float(fired.sum(1).double().mean()), abs=0.01)
-    assert quality["dead_share"] == pytest.approx(float((~fired.any(0)).double().mean()))
+    assert quality.l0 == pytest.approx(float(fired.sum(1).double().mean()), abs=0.01)
+    assert quality.dead_share == pytest.approx(float((~fired.any(0)).double().mean()))
     assert set(read_log(trained_text_run)[-1]) >= {
         "reconstruction",
         "noise",

@@ -3,13 +3,15 @@
 import threading
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import tempsae
 from tempsae.artifacts import folders
-from tempsae.commands import COMMANDS
 from tempsae.pipeline.recipe import STEPS
+from tempsae.registry import COMMANDS
+from tempsae.runs.saved import Saved
 
 SEEDS = "grid.train.seed=[1, 2]"
 
@@ -18,7 +20,8 @@ SEEDS = "grid.train.seed=[1, 2]"
 def current(monkeypatch):
     """The results that count as saved and current, by step."""
     found = {}
-    monkeypatch.setattr("tempsae.runs.saved.saved", lambda name, settings: found.get(name))
+    monkeypatch.setattr("tempsae.runs.folder.Run", lambda path: SimpleNamespace(path=path))
+    monkeypatch.setattr(Saved, "repeated", lambda _, name, settings: found.get(name))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -39,11 +40,11 @@ def test_any_choice_of_sequences_is_read_as_stored(many_shards, seek_bytes, monk
 def resaved(store, folder, change):
     """A copy of the store whose second shard another program has rewritten, checksum and all."""
     shutil.copytree(store, folder)
-    part = files.read_json(folder / "part-00000.json")
+    part = files.read_record(folder / "part-00000.json", dict)
     path = folder / part["shards"][1]["file"]
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(tensors | {"activations": change(tensors["activations"]).contiguous()}, path, {"format": "pt"})
-    part["shards"][1].update(files.seal_of(path))
+    part["shards"][1].update(msgspec.structs.asdict(files.seal_of(path)))
     files.write_json(folder / "part-00000.json", part)
     return tempsae.open_store(folder)
 

@@ -14,7 +14,7 @@ from tempsae.errors import InputError
 from tempsae.kernels import topk
 from tempsae.kernels.lag_sums import add_lag_sums
 from tempsae.model.objective import Objective
-from tempsae.model.relations import Usage
+from tempsae.model.usage import Usage
 
 _COUNT_BYTES = 24 << 20  # at a time, to stay in a CPU's cache
 

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from importlib.util import find_spec
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +13,17 @@ import xxhash
 
 from tempsae import progress
 from tempsae.artifacts import files
-from tempsae.errors import InputError, TempsaeError
+from tempsae.errors import TempsaeError
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.model.objective import Terms
 from tempsae.ranks import Ranks
 from tempsae.runs.folder import CHECKPOINT, LOG, read_log
 
 
-@dataclass(frozen=True)
-class Stage1:
-    resumed_from_step: int
-    tokens_per_second: float | None  # None if no step was left
-
-
-def run_stage1(trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: int, project: str | None) -> Stage1:
+def run_stage1(
+    trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: int, project: str | None
+) -> tuple[int, float | None]:
+    """Returns the step that it resumed from, and its tokens a second unless no step was left."""
     plan, checkpoint = trainer.plan, files.inside(folder, CHECKPOINT)
     if checkpoint.exists():
         _restore(trainer, checkpoint)
@@ -52,7 +48,7 @@ def run_stage1(trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: i
                     _save(trainer, checkpoint)
                 saved = step
         seconds = time.perf_counter() - started
-    return Stage1(resumed, (plan.steps - resumed) * plan.batch_size / seconds or None)
+    return resumed, (plan.steps - resumed) * plan.batch_size / seconds or None
 
 
 def _require_finite(finite: bool, step: int, saved: int) -> None:
@@ -82,11 +78,6 @@ def _restore(trainer: Trainer, path: Path) -> None:
     if not np.array_equal(arrays.pop("checksum", ()), _digest(arrays)):
         raise files.damaged(path, "its content differs from its checksum")
     trainer.restore(int(arrays["step"]), arrays)
-
-
-def require_wandb() -> None:
-    if find_spec("wandb") is None:
-        raise InputError("--wandb needs the wandb package. Install it with `pip install wandb`.")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tempsae.model.objective import SLOTS
-from tempsae.settings.fitting import TrainSettings
+from tempsae.settings.training import TrainSettings
 
 FEATURES_PER_DIMENSION = 4
 _LEAST_TOKENS = 2_000_000  # a small store is repeated to reach this,

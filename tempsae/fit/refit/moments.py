@@ -19,7 +19,8 @@ from tempsae.kernels import lag_grams
 from tempsae.kernels.lag_sums import add_lag_sums
 from tempsae.kernels.row_products import Columns, add_row_products
 from tempsae.lm.sequences import groups as runs_of
-from tempsae.model.relations import Edges, Usage
+from tempsae.model.relations import Edges
+from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE, Ranks
 
 TABLE_BYTES = 4 << 30  # larger lag sums are not kept, but computed again from the codes, a block at a time

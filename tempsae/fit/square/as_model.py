@@ -1,6 +1,5 @@
 """The square solver's answer as an ordinary model and run."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,10 @@ from tempsae.codes import CodeFiles
 from tempsae.fit import encoding
 from tempsae.fit.square.solver import SquareFit
 from tempsae.model.dictionary import Dictionary
-from tempsae.model.relations import Edges, Relations, Usage
-from tempsae.runs.folder import Model, codes_name, finish_run
+from tempsae.model.fitted import Model
+from tempsae.model.relations import Edges, Relations
+from tempsae.model.usage import Usage
+from tempsae.runs.folder import codes_name, finish_run
 
 
 def dictionary_of(fit: SquareFit) -> Dictionary:
@@ -32,7 +33,7 @@ def dictionary_of(fit: SquareFit) -> Dictionary:
 def relations_of(fit: SquareFit, usage: Usage) -> Relations:
     lengths = fit.mixing.norm(dim=0)
     matrices = torch.cat([fit.instantaneous[None], fit.lagged]) * lengths[:, None] / lengths
-    return Relations.of(Edges.of_dense(matrices), len(fit.lagged), usage, np.argsort(fit.order.long().numpy()))
+    return Relations.of(Edges.of_dense(matrices.numpy()), len(fit.lagged), usage, np.argsort(fit.order.long().numpy()))
 
 
 def save_square_run(folder: Path, fit: SquareFit, held_out: Batch, settings: dict[str, Any]) -> None:
@@ -41,10 +42,5 @@ def save_square_run(folder: Path, fit: SquareFit, held_out: Batch, settings: dic
     codes = CodeFiles([folder / codes_name("held-out", 0)], dictionary.features)
     encoding.write_chunk(codes.paths[0], dictionary, [held_out], scored=True)
     model = Model(dictionary, relations_of(fit, Usage.of(codes, codes.n)))
-    fields = {
-        "site": None,
-        "relations": "square",
-        "doubts": fit.doubts,
-        "quality": asdict(encoding.quality(codes)),
-    }
-    finish_run(folder, settings, model, codes.paths, fields)
+    facts = {"relations": "square", "doubts": fit.doubts, "quality": encoding.quality(codes)}
+    finish_run(folder, model, codes.paths, settings=settings, **facts)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from tempsae import progress
 from tempsae.errors import TempsaeError
-from tempsae.fit.square.products import chunk_rows, product
+from tempsae.kernels.matmul import chunk_rows, product
 
 _STEP = 1.2
 _ROUNDS = 3

@@ -16,7 +16,7 @@ from torch import Tensor
 from tempsae import progress
 from tempsae.batch import Batch
 from tempsae.errors import InputError
-from tempsae.fit.square.products import chunk_rows, product
+from tempsae.kernels.matmul import chunk_rows, product
 
 Batches = Callable[[], Iterable[Batch]]
 

@@ -23,7 +23,6 @@ from tempsae.errors import InputError
 from tempsae.fit.square import lags
 from tempsae.fit.square.factorisation import factorise
 from tempsae.fit.square.ica import separate
-from tempsae.fit.square.products import one_torch_thread
 
 # The levels above which the answer carries a doubt.
 _MISSED = 0.01
@@ -57,7 +56,6 @@ def memory_needed(width: int, latents: int, tau: int, residuals: int) -> int:
     return matrices + 7 * residuals * latents
 
 
-@one_torch_thread()
 def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: torch.device) -> SquareFit:
     """Recover A, B and M. `batches()` must yield the same whole sequences each time it is called."""
     origin = _rough_mean(batches).to(device)

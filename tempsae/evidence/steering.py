@@ -1,4 +1,4 @@
-"""The `intervene` command: does pushing an edge's source make the model write text on which the target fires?
+"""Steering: does pushing an edge's source make the model write text on which the target fires?
 
 With the text fixed, an edit at one token cannot reach the same site at later tokens. So the source's direction
 is added at a prompt's last token, the model samples `lag` more, and the target is read at the last of them.
@@ -13,51 +13,35 @@ import torch
 from scipy.special import stdtr, stdtrit
 from torch import Tensor
 
-from tempsae import devices, progress
-from tempsae.analysis.aggregate import selected
+from tempsae.edges import CausalTest, Link
 from tempsae.errors import InputError
 from tempsae.lm.language_model import LanguageModel
-from tempsae.results import Edge, InterveneResult
-from tempsae.runs import saved
 from tempsae.runs.folder import Run
-from tempsae.settings.reading import InterveneSettings
 
 PROMPT_TOKENS = 12
 _ROWS = 128  # in one forward pass
 
 
-@devices.full_precision()
-def intervene(settings: InterveneSettings) -> InterveneResult:
-    run = Run(settings.run)
-    site = run.require_site("intervene")
-    selection, chosen = selected(run, settings.top)
-    delayed = [edge for edge in chosen.edges if edge.kind == "delayed"]
-    if delayed:
-        model = LanguageModel(site, devices.choose(settings.device), settings.trust_remote_code)
-        steering = Steering(run, model, settings, max(edge.lag for edge in delayed))
-        for number, edge in enumerate(delayed):
-            judge(edge, steering.differences(edge), settings.error_rate, len(delayed))
-            progress.step("Steering", number + 1, len(delayed))
-    passed = sum(edge.verdict == "pass" for edge in delayed)
-    result = InterveneResult(
-        run.path, chosen.edges, chosen.direction, len(delayed), passed, settings.error_rate, settings.samples
-    )
-    return saved.save(run, "intervene", settings, selection, result)
-
-
-def judge(edge: Edge, differences: np.ndarray, error_rate: float, tests: int) -> None:
+def judge(edge: Link, differences: np.ndarray, error_rate: float, tests: int) -> CausalTest:
     """A paired t test with Bonferroni's correction. To pass, the interval must lie on the weight's side of 0."""
     mean, error = differences.mean(), differences.std(ddof=1) / len(differences) ** 0.5
     freedom = len(differences) - 1
     margin = -stdtrit(freedom, error_rate / tests / 2) * error
-    edge.effect, edge.effect_low, edge.effect_high = float(mean), float(mean - margin), float(mean + margin)
-    edge.p_value = float(min(1.0, 2 * tests * stdtr(freedom, -np.sign(edge.weight) * mean / max(error, 1e-30))))
-    edge.verdict = "pass" if edge.p_value < error_rate else "fail"
+    p_value = float(min(1.0, 2 * tests * stdtr(freedom, -np.sign(edge.weight) * mean / max(error, 1e-30))))
+    interval = (float(mean - margin), float(mean + margin))
+    return CausalTest(float(mean), *interval, p_value, "pass" if p_value < error_rate else "fail")
 
 
 class Steering:
-    def __init__(self, run: Run, model: LanguageModel, settings: InterveneSettings, longest_lag: int) -> None:
-        self._model, self._settings, self._cutoff = model, settings, run.manifest["outlier_cutoff"]
+    def __init__(
+        self, run: Run, model: LanguageModel, longest_lag: int, samples: int, strength: float, seed: int
+    ) -> None:
+        self._model, self._strength, self._seed, self._cutoff = (
+            model,
+            strength,
+            seed,
+            run.manifest.outlier_cutoff or np.inf,
+        )
         self._dictionary = run.dictionary.to(model.device)
         self._directions = self._dictionary.directions()
         self._live = np.flatnonzero(run.relations.count > 0)
@@ -67,13 +51,13 @@ class Steering:
         length = max(2, min(PROMPT_TOKENS, model.site.context - longest_lag))
         # Each block of prompts is run once as far as its last token, twice over: for steering and for control.
         self._blocks = [
-            block.repeat(2, 1).to(model.device) for block in _prompts(run, length, settings).split(_ROWS // 2)
+            block.repeat(2, 1).to(model.device) for block in _prompts(run, length, samples, seed).split(_ROWS // 2)
         ]
         self._caches = [model.run(block[:, :-1], cache=True).cache for block in self._blocks]
 
-    def differences(self, edge: Edge) -> np.ndarray:
+    def differences(self, edge: Link) -> np.ndarray:
         """For each prompt, the target's activation when the source is steered, less that under its control."""
-        generator = np.random.default_rng([self._settings.seed, edge.source, edge.target, edge.lag])
+        generator = np.random.default_rng([self._seed, edge.source, edge.target, edge.lag])
         others = np.setdiff1d(self._live, [edge.source, edge.target])
         if not len(others):
             raise InputError("Controls need a third feature that fires. Train with more --latents.")
@@ -82,7 +66,7 @@ class Steering:
         for block, cache in zip(self._blocks, self._caches, strict=True):
             count = len(block) // 2
             features = np.concatenate([np.full(count, edge.source), generator.choice(others, count)])
-            push = self._settings.strength * length * self._directions[features]
+            push = self._strength * length * self._directions[features]
             draws = torch.from_numpy(generator.random((edge.lag, count))).float().repeat(1, 2).to(block.device)
             target = self._continue(block[:, -1:], copy.deepcopy(cache), push, draws)[:, edge.target]
             found.append((target[:count] - target[count:]).cpu().numpy())
@@ -102,7 +86,7 @@ class Steering:
         return self._dictionary.encode(seen) * used[:, None]
 
 
-def _prompts(run: Run, length: int, settings: InterveneSettings) -> Tensor:
+def _prompts(run: Run, length: int, samples: int, seed: int) -> Tensor:
     """Openings of held-out sequences, distinct while there are enough, whose last token is a used one."""
     openings = [
         ids[:length]
@@ -112,5 +96,5 @@ def _prompts(run: Run, length: int, settings: InterveneSettings) -> Tensor:
     ]
     if not openings:
         raise InputError(f"No held-out sequence has the {length} tokens that a prompt needs. Extract longer text.")
-    order = np.resize(np.random.default_rng(settings.seed).permutation(len(openings)), settings.samples)
+    order = np.resize(np.random.default_rng(seed).permutation(len(openings)), samples)
     return torch.from_numpy(np.stack([openings[index] for index in order])).long()

@@ -1,82 +1,30 @@
-"""Settings of the commands that make stores and runs."""
+"""The options of `train`, which the solvers read too."""
 
-import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 from tempsae.errors import InputError
 from tempsae.settings import common
-from tempsae.settings.base import About, Location, Settings
+from tempsae.settings.base import About, Location, decisive
+from tempsae.settings.model import SiteOptions
+from tempsae.settings.text import TextOptions
 
-TEXT_OPTIONS = ("layer", "data", "text_field", "context", "dtype")
+STREAM_OPTIONS = decisive(SiteOptions, TextOptions)  # with which `train` runs the model in place of reading a store
 _JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size", "checkpoint_every", "wandb")
 
 
 @dataclass
-class ExtractSettings(Settings):
-    _: KW_ONLY
-    model: Annotated[Location | None, About("A Hub id, a folder, or a short name such as pythia-160m-deduped.")] = None
-    layer: common.Layer = None
-    hook: Annotated[
-        Literal["output", "input", "mlp", "attention"],
-        About("What to read at the block: its output or input, or what its MLP or attention adds."),
-    ] = "output"
-    data: common.Data = ()
-    text_field: common.TextField = None
-    tokens: Annotated[
-        int | None,
-        About("Stop after this many tokens. By default all, or 100k of the built-in text.", least=1),
-    ] = None
-    context: common.Context = common.CONTEXT
-    sae: Annotated[
-        Location | None,
-        About("Take the model, hook, BOS rule and preprocessing from this SAE: a folder or RELEASE:ID."),
-    ] = None
-    from_array: Annotated[
-        Location | None,
-        About("Store a [sequences, positions, width] array from .npy or .safetensors instead."),
-    ] = None
-    dtype: common.Dtype = "float32"
-    shard: Annotated[
-        str | None, About("I/N: write only the I-th of N shares of the documents, from 0.", incidental=True)
-    ] = None
-    batch_size: Annotated[
-        int | None,
-        About(
-            "Tokens in one forward pass. By default 1024 on a CPU and 8192 on a GPU.",
-            least=1,
-            incidental=True,
-        ),
-    ] = None
-    out: common.Out = None
-    overwrite: common.Overwrite = False
-    device: common.Device = None
-    trust_remote_code: common.TrustRemoteCode = False
+class TrainSettings(SiteOptions, TextOptions):
+    always_recorded = (
+        "latents topk tau alpha beta gamma lr weight_decay tokens batch_size seed solver refit refit_penalty "
+        "refit_tokens sae keep"
+    )
 
-    def check(self) -> None:
-        if self.from_array:
-            self.refuse_changed(
-                (*TEXT_OPTIONS, "model", "hook", "tokens", "sae", "shard", "batch_size"), "with --from-array"
-            )
-        elif not (self.model or self.sae):
-            raise InputError("Nothing to extract from. Give --model NAME, --sae SAE or --from-array FILE.")
-        self.share()
-
-    def share(self) -> tuple[int, int] | None:
-        """`shard` as (index, count)."""
-        if self.shard is None:
-            return None
-        match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", self.shard)
-        if not match or int(match[1]) >= int(match[2]):
-            raise InputError(f"--shard must be I/N with I from 0 to N-1, such as 0/4, not {self.shard!r}.")
-        return int(match[1]), int(match[2])
-
-
-@dataclass
-class TrainSettings(Settings):
     store: Annotated[
         Location | None,
-        About("A store's folder, or - to read its path from standard input.", incidental=True),
+        About(
+            "A store's folder, or - to read its path from standard input. Without one, give --model.", incidental=True
+        ),
     ] = None
     _: KW_ONLY
     latents: Annotated[
@@ -113,24 +61,14 @@ class TrainSettings(Settings):
     ] = 5_000_000
     sae: Annotated[Location | None, About("Freeze this SAE (a folder or RELEASE:ID) and fit only B and M.")] = None
     keep: Annotated[int | None, About("Relate only the SAE's N most frequent features.", least=1)] = None
-    model: Annotated[Location | None, About("Run this language model while training, instead of reading a store.")] = (
-        None
-    )
-    layer: common.Layer = None
-    data: common.Data = ()
-    text_field: common.TextField = None
-    context: common.Context = common.CONTEXT
-    dtype: common.Dtype = "float32"
     checkpoint_every: Annotated[int, About("Steps between checkpoints.", least=1, incidental=True)] = 200
     wandb: Annotated[str | None, About("Also log to this Weights & Biases project.", incidental=True)] = None
     out: common.Out = None
     overwrite: common.Overwrite = False
-    device: common.Device = None
-    trust_remote_code: common.TrustRemoteCode = False
 
     def check(self) -> None:
         if self.store:
-            self.refuse_changed((*TEXT_OPTIONS, "model"), "when training from a store")
+            self.refuse_changed(STREAM_OPTIONS, "when training from a store")
         elif not (self.model or self.sae):
             raise InputError("Nothing to train on. Give a STORE from `tempsae extract`, or --model NAME.")
         elif self.tau >= self.context:

@@ -1,1 +1,0 @@
-"""Aggregate, probe, evaluate and intervene."""

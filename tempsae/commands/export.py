@@ -1,0 +1,41 @@
+"""`export`: a dictionary for SAELens, or the selected edges for other tools."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tempsae.commands.report import Written
+from tempsae.errors import InputError
+from tempsae.registry import command
+from tempsae.settings import common
+from tempsae.settings.base import About, Location, Settings
+
+
+@dataclass
+class ExportSettings(Settings):
+    run: common.Run
+    _: KW_ONLY
+    out: Annotated[Location, About("The folder to write into.")]
+    format: Annotated[
+        Literal["saelens", "csv", "graphml"], About("A dictionary for SAELens, or the selected edges.")
+    ] = "saelens"
+    labels: common.Labels = None
+    overwrite: common.Overwrite = False
+
+    def check(self) -> None:
+        if self.labels and self.format == "saelens":
+            raise InputError("SAELens keeps no labels. Leave out --labels, or give --format csv or graphml.")
+
+
+@command("export", ExportSettings, "runs/gpt2 --out my-sae", "runs/gpt2 --format csv --out edges")
+def export(settings: ExportSettings) -> Written:
+    """Write the dictionary for SAELens, or the edges as CSV or GraphML."""
+    from tempsae.reporting.export import write_edges, write_saelens
+    from tempsae.runs.folder import Run
+
+    run, out = Run(settings.run), Path(settings.out)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, and `export` writes into a folder. Choose another --out.")
+    if settings.format == "saelens":
+        return Written(write_saelens(run, out, settings.overwrite))
+    return Written(write_edges(run, out, settings.format, settings.labels, settings.overwrite))

@@ -1,0 +1,142 @@
+"""`extract`: store a language model's activations on some text, or an array of them."""
+
+import re
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tempsae import progress
+from tempsae.errors import InputError
+from tempsae.registry import command
+from tempsae.settings import common
+from tempsae.settings.base import About, Location, decisive
+from tempsae.settings.model import SiteOptions
+from tempsae.settings.text import TextOptions
+
+if TYPE_CHECKING:
+    from tempsae.ranks import Ranks
+
+
+@dataclass
+class ExtractSettings(SiteOptions, TextOptions):
+    _: KW_ONLY
+    hook: Annotated[
+        Literal["output", "input", "mlp", "attention"],
+        About("What to read at the block: its output or input, or what its MLP or attention adds."),
+    ] = "output"
+    tokens: Annotated[
+        int | None,
+        About("Stop after this many tokens. By default all, or 100k of the built-in text.", least=1),
+    ] = None
+    sae: Annotated[
+        Location | None,
+        About("Take the model, hook, BOS rule and preprocessing from this SAE: a folder or RELEASE:ID."),
+    ] = None
+    from_array: Annotated[
+        Location | None,
+        About("Store a [sequences, positions, width] array from .npy or .safetensors instead."),
+    ] = None
+    shard: Annotated[
+        str | None, About("I/N: write only the I-th of N shares of the documents, from 0.", incidental=True)
+    ] = None
+    batch_size: Annotated[
+        int | None,
+        About(
+            "Tokens in one forward pass. By default 1024 on a CPU and 8192 on a GPU.",
+            least=1,
+            incidental=True,
+        ),
+    ] = None
+    out: common.Out = None
+    overwrite: common.Overwrite = False
+
+    def check(self) -> None:
+        if self.from_array:
+            self.refuse_changed(
+                (*decisive(SiteOptions, TextOptions), "hook", "tokens", "sae", "shard", "batch_size"),
+                "with --from-array",
+            )
+        elif not (self.model or self.sae):
+            raise InputError("Nothing to extract from. Give --model NAME, --sae SAE or --from-array FILE.")
+        self.share()
+
+    def share(self) -> tuple[int, int] | None:
+        """`shard` as (index, count)."""
+        if self.shard is None:
+            return None
+        match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", self.shard)
+        if not match or int(match[1]) >= int(match[2]):
+            raise InputError(f"--shard must be I/N with I from 0 to N-1, such as 0/4, not {self.shard!r}.")
+        return int(match[1]), int(match[2])
+
+
+@dataclass
+class ExtractResult:
+    path: Path
+    documents: int
+    tokens: int
+    tokens_per_second: float | None  # None when the work was already done
+    finished: bool  # False while other shards are missing
+
+    def summary(self) -> str:
+        rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.tokens_per_second else ""
+        state = "" if self.finished else "; other shares are still missing"
+        return f"{self.tokens:,} tokens of {self.documents:,} documents{rate}{state}"
+
+
+@command(
+    "extract",
+    ExtractSettings,
+    "--model pythia-160m-deduped",
+    "--model gpt2 --layer 6 --data pile --tokens 5M --out stores/gpt2",
+    "--from-array activations.npy",
+)
+def extract(settings: ExtractSettings) -> ExtractResult:
+    """Store a language model's activations on some text."""
+    from tempsae import devices
+    from tempsae.ranks import Ranks
+    from tempsae.store.manifest import read_manifest, read_parts
+
+    ranks = Ranks.join(devices.choose(settings.device))
+    folder, rate = _from_array(settings, ranks) if settings.from_array else _from_text(settings, ranks)
+    ranks.wait()
+    parts, missing = read_parts(folder, read_manifest(folder))
+    if missing:
+        progress.note(f"This share is done. The store is unfinished until {len(missing)} more are.")
+    elif rate is None:
+        progress.note(f"{folder} is already finished.")
+    documents, tokens = (sum(getattr(part, key) for part in parts) for key in ("documents", "tokens"))
+    return ExtractResult(folder, documents, tokens, rate and rate * ranks.size, finished=not missing)
+
+
+def _from_array(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float | None]:
+    from tempsae.artifacts import folders
+    from tempsae.store.from_array import ArrayFile
+
+    path = Path(str(settings.from_array))
+    array = ArrayFile(path)
+    folder = Path(settings.out or folders.default_name("stores", path.stem, array.settings))
+    return folder, array.write(folder, settings.overwrite) if ranks.leads else None
+
+
+def _from_text(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float | None]:
+    from tempsae.artifacts import folders
+    from tempsae.lm.site import Wanted
+    from tempsae.saes import pretrained
+    from tempsae.store.from_text import Extraction, choose_text
+
+    text, limit = choose_text(settings.data, settings.text_field, settings.tokens)
+    if text.from_stdin and ranks.size > 1:
+        raise InputError("Several processes cannot share standard input. Save the text to a file.")
+    if settings.sae:
+        hook = None if settings.hook == "output" else settings.hook
+        wanted = pretrained.describe(str(settings.sae)).wanted(settings.model, settings.layer, hook)
+    else:
+        wanted = Wanted(str(settings.model), settings.layer, settings.hook)
+    model = settings.language_model(wanted)
+    extraction = Extraction(model, text, settings.text_field, limit, settings.batch_size)
+    stem = f"{Path(model.site.model).name}-L{model.site.layer}"
+    folder = Path(settings.out or folders.default_name("stores", stem, extraction.settings))
+    index, count = settings.share() or (0, 1)
+    share = (index * ranks.size + ranks.rank, count * ranks.size)
+    return folder, extraction.write(folder, share, settings.overwrite)

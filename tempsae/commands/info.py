@@ -1,0 +1,43 @@
+"""`info`: what a store or a run holds, and which of its results are current."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from tempsae.errors import InputError
+from tempsae.registry import command
+from tempsae.settings.base import About, Location, Settings
+
+
+@dataclass
+class InfoSettings(Settings):
+    path: Annotated[Location, About("A store or a run, or - to read its path from standard input.")]
+    _: KW_ONLY
+    verify: Annotated[bool, About("Read every file and compare it with its checksum.")] = False
+
+
+@dataclass
+class InfoResult:
+    path: Path
+    kind: str
+    format_version: int
+    finished: bool
+    details: dict[str, Any]
+
+
+@command("info", InfoSettings, "runs/gpt2", "stores/gpt2 --verify", in_recipes=False, uses_torch=False)
+def info(settings: InfoSettings) -> InfoResult:
+    """Describe a store or a run."""
+    from tempsae.artifacts import folders
+    from tempsae.runs.describe import describe_run
+    from tempsae.store.describe import describe_store
+
+    folder = Path(settings.path)
+    kind = folders.kind_of(folder)
+    if kind not in (folders.STORE, folders.RUN):
+        cause = "it has no store.json or run.json" if folder.exists() else "it does not exist"
+        raise InputError(f"{folder} is neither a store nor a run: {cause}. Give a folder from `extract` or `train`.")
+    header = folders.read_header(folder, kind)
+    describe = describe_store if kind == folders.STORE else describe_run
+    finished, details = (False, {}) if header.cleared else describe(folder, settings.verify)
+    return InfoResult(folder, kind.name, header.format_version, finished, details)

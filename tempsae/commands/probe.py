@@ -1,0 +1,97 @@
+"""`probe`: labels for the selected edges' features, and passages for both."""
+
+import time
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from tempsae import progress
+from tempsae.edges import AggregateResult, Edge, Feature, Passages
+from tempsae.errors import InputError
+from tempsae.registry import Saves, command
+from tempsae.settings import common
+from tempsae.settings.base import About, Location, decisive
+from tempsae.settings.model import ModelOptions
+from tempsae.settings.text import TextOptions
+
+
+@dataclass
+class ProbeSettings(TextOptions, ModelOptions):
+    always_recorded = "top prompts threshold data text_field store"
+
+    run: common.Run
+    _: KW_ONLY
+    top: common.SelectedTop = None
+    prompts: Annotated[int, About("The most sequences to read.", least=1)] = 10_000
+    threshold: Annotated[float, About("The activation, in the model's units, that an example must pass.", least=0)] = (
+        3.0
+    )
+    store: Annotated[Location | None, About("Read this store instead of the run's held-out text.")] = None
+
+    def check(self) -> None:
+        if self.data and self.store:
+            raise InputError("--data and --store both name the text to read. Give one of them.")
+        if not self.data:
+            self.refuse_changed(decisive(TextOptions), "without --data")
+
+
+@dataclass
+class ProbeResult(AggregateResult):
+    further: list[Edge]  # the top edges at longer lags, which the selection left out
+    features: list[Feature]
+    prompts: int
+    threshold: float
+    text: str  # what was read, as a phrase
+    tokens_per_second: float
+
+    def summary(self) -> str:
+        faint = sum(not feature.above_threshold for feature in self.features)
+        return (
+            f"{len(self.features):,} features labelled from {self.prompts:,} prompts "
+            f"({self.text}); {faint:,} never passed the threshold of {self.threshold:g}"
+        )
+
+
+@command(
+    "probe",
+    ProbeSettings,
+    "runs/gpt2",
+    "runs/gpt2 --data notes.txt --threshold 2",
+    saves=Saves(("probe",), (Passages,), "labels and examples", lambda run: run.site is not None),
+)
+def probe(settings: ProbeSettings) -> ProbeResult:
+    """Label the top edges' features, and find examples of each edge."""
+    from tempsae import devices
+    from tempsae.evidence.selection import Selection
+    from tempsae.features import reading
+    from tempsae.features.examples import Collector
+    from tempsae.lm.vocabulary import Vocabulary
+    from tempsae.runs.folder import Run
+    from tempsae.runs.saved import Saved
+    from tempsae.store.reader import Store
+    from tempsae.text.sources import open_text
+
+    run = Run(settings.run)
+    site, saved, limit = run.require_site("probe"), Saved(run), settings.prompts
+    if settings.data:
+        new = open_text(settings.data, settings.text_field)  # type: ignore[arg-type]
+        text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))
+    elif settings.store and (store := Store(settings.store)).identity != run.manifest.settings.get("store"):
+        text, chunks = f"the store {store.path}", reading.from_store(run, store, limit, devices.choose(settings.device))
+    else:
+        text, chunks = "held-out text", reading.from_held_out(run, limit)
+    selection = Selection.ensure(saved, settings.top)
+    edges, count = selection.edges + selection.further(run), len(selection.edges)
+
+    collector = Collector(edges, Vocabulary(run.path, site, settings.trust_remote_code), settings.threshold)
+    prompts, tokens, started = 0, 0, time.perf_counter()
+    for codes in chunks:
+        collector.add(codes)
+        prompts, tokens = prompts + len(codes.offsets) - 1, tokens + len(codes)
+        progress.step("Probing", prompts, limit if settings.data else None)
+    features = collector.features()
+    edges = list(map(Edge.joined, edges, collector.passages(features)))
+    figures = (prompts, settings.threshold, text, tokens / (time.perf_counter() - started))
+    progress.step("Probing", prompts, prompts)
+    progress.note(f"Read {prompts:,} prompts of {text}, of the {limit:,} allowed.")
+    result = ProbeResult(run.path, edges[:count], selection.direction, edges[count:], features, *figures)
+    return saved.save("probe", settings, selection.options.essential(), result)

@@ -1,0 +1,67 @@
+"""`train`: open the data, claim the run's folder, and fit it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from tempsae import progress
+from tempsae.registry import command
+from tempsae.settings.training import TrainSettings
+
+
+@dataclass
+class TrainResult:
+    path: Path
+    tokens: int
+    tokens_per_second: float | None  # of stage 1
+    steps: int
+    resumed_from_step: int
+    explained_variance: float  # held-out and masked
+    dead_share: float
+
+    def summary(self) -> str:
+        rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.tokens_per_second else ""
+        steps = f" in {self.steps:,} steps" if self.steps else ""
+        return (
+            f"{self.tokens:,} tokens{steps}{rate}; "
+            f"explained variance {self.explained_variance:.3f}, {self.dead_share:.1%} dead"
+        )
+
+
+@command(
+    "train",
+    TrainSettings,
+    "stores/gpt2 --latents 3072 --topk 25 --tau 20 --out runs/gpt2",
+    "stores/gpt2 --sae my-sae --keep 2000",
+    "--model pythia-160m-deduped --data pile --tokens 50M",
+)
+def train(settings: TrainSettings) -> TrainResult:
+    """Learn features and their relations B and M."""
+    from tempsae.artifacts import folders
+    from tempsae.fit import checks
+    from tempsae.fit.job import Job
+    from tempsae.fit.training import fit_run
+    from tempsae.runs.folder import CHECKPOINT, Run
+
+    job = Job.open(settings)
+    folder, ranks = job.folder, job.ranks
+    checks.check_shape(job)
+    if not job.streams and (settings.overwrite or not folders.finished(folder, folders.RUN)):
+        checks.check_data(job)
+    with ExitStack() as held:
+        if ranks.leads:
+            held.enter_context(folders.claimed(folder, folders.RUN, job.identity, settings.overwrite))
+            job.store_text()
+        ranks.wait()
+        if folders.finished(folder, folders.RUN):
+            if ranks.leads and (folder / CHECKPOINT).exists():  # left by a kill at the very end
+                (folder / CHECKPOINT).unlink()
+            progress.note(f"{folder} is already finished.")
+            resumed = Run(folder).manifest.steps
+        else:
+            if job.streams:  # its tokens are known only now
+                checks.check_data(job)
+            resumed = fit_run(job)
+    made = Run(folder).manifest
+    quality = (made.quality.explained_variance, made.quality.dead_share)
+    return TrainResult(folder, made.tokens or 0, made.tokens_per_second, made.steps, resumed, *quality)

@@ -1,0 +1,60 @@
+"""The codes of the text that `probe` reads: held-out sequences, another store, or new text."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+
+from tempsae import devices, progress
+from tempsae.batch import Batch
+from tempsae.codes import Codes
+from tempsae.errors import InputError
+from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.sequences import groups, tokenise
+from tempsae.runs.folder import Run
+from tempsae.store.reader import Store
+from tempsae.text.sources import Text
+
+_CHUNK_TOKENS = 16_384
+_SEEN = "The run's store was made from this text, so training may have seen these examples."
+
+
+def from_held_out(run: Run, prompts: int) -> Iterator[Codes]:
+    for codes in run.held_out_codes:
+        sequences = min(prompts, len(codes.offsets) - 1)
+        yield codes.take(slice(codes.offsets[sequences]))
+        if not (prompts := prompts - sequences):
+            return
+
+
+def from_store(run: Run, store: Store, prompts: int, device: torch.device) -> Iterator[Codes]:
+    if not (run.site and run.site.reads_as(store.site)):
+        raise InputError(
+            f"The store holds {store.site or 'an array'}, and the run reads {run.site}. Extract from the same site."
+        )
+    if store.manifest.settings["data"] == run.manifest.data:
+        progress.warn(_SEEN)
+    chosen = store.grouped(np.arange(len(store))[:prompts], devices.batch_tokens(device))
+    return _encoded(run, (store.read(group, device) for group in chosen), device)
+
+
+def from_text(run: Run, text: Text, prompts: int, model: LanguageModel) -> Iterator[Codes]:
+    documents, manifest = text.documents(), run.manifest
+    if text.identity == manifest.data and text.endless:
+        progress.note(f"Skipping the {manifest.documents:,} documents that the run's store was made from.")
+        documents = islice(documents, manifest.documents, None)
+    elif text.identity == manifest.data:
+        progress.warn(_SEEN)
+    sequences = islice(tokenise(documents, model.loaded().tokenizer, model.site), prompts)
+    batches = (
+        model.batch([one.ids for one in group], [one.document for one in group], manifest.outlier_cutoff or np.inf)
+        for group in groups(sequences, lambda one: len(one.ids), _CHUNK_TOKENS)
+    )
+    return _encoded(run, batches, model.device)
+
+
+def _encoded(run: Run, batches: Iterable[Batch], device: torch.device) -> Iterator[Codes]:
+    dictionary = run.dictionary.to(device)
+    pieces = (Codes.of_active(batch, dictionary.active(batch.activations), dictionary.features) for batch in batches)
+    return map(Codes.joined, groups(pieces, len, _CHUNK_TOKENS))

@@ -1,0 +1,53 @@
+"""Refusing, before any long work, a training that cannot work or cannot fit."""
+
+from importlib.util import find_spec
+
+from tempsae import devices
+from tempsae.artifacts import capacity
+from tempsae.errors import InputError
+from tempsae.fit.job import Job
+from tempsae.fit.joint.plan import Plan
+from tempsae.fit.refit import moments
+
+
+def check_shape(job: Job) -> None:
+    """What is ruled out whatever the data."""
+    settings, latents, width, device = job.settings, job.latents, job.width, job.device
+    if settings.wandb and find_spec("wandb") is None:
+        raise InputError("--wandb needs the wandb package. Install it with `pip install wandb`.")
+    if settings.solver == "ica":
+        if job.ranks.size > 1:
+            raise InputError("--solver ica runs in one process. Start it without torchrun.")
+        if latents > width:
+            raise InputError(f"ICA finds at most {width} features here, one for each dimension. Lower --latents.")
+        return
+    needed = moments.memory_needed(min(latents, settings.keep or latents), settings.tau, device) * settings.refit
+    remedy = "Lower --tau, or relate fewer features with --keep."
+    if not settings.sae:
+        if settings.topk > latents:
+            raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower it, or raise --latents.")
+        needed = max(needed, Plan.of(settings, latents, width, 1).memory(width, fused=device.type == "cpu"))
+        remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
+    capacity.need_memory(needed + (1 << 29), remedy, devices.memory(device))
+
+
+def check_data(job: Job) -> None:
+    """What this store or the disk rules out."""
+    settings, length = job.settings, job.store.index.length
+    if settings.tau >= (longest := length.max()):
+        raise InputError(
+            f"--tau {settings.tau} is not below the length of the longest sequence, {longest}. "
+            f"Use --tau {longest - 1} or less, or extract longer sequences."
+        )
+    if job.store.site and (length[job.split.held_out] - 1).sum() < 2:
+        raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
+    if settings.solver == "adam" and not settings.sae:
+        check_disk(job, settings.topk or job.latents, 0.6 * job.plan.memory(job.width))
+
+
+def check_disk(job: Job, l0: float, besides: float) -> None:
+    """For the codes, with `l0` features active at a token, and for this many bytes besides."""
+    tokens = sum(job.store.index.length[ids].sum() for ids in job.kept_sequences(l0))
+    written = sum(path.stat().st_size for path in job.folder.glob("codes/*.safetensors"))
+    needed = tokens * (8 * l0 + 17) + besides - written
+    capacity.need_disk(job.folder, needed, "Lower --refit-tokens, or choose another --out.")

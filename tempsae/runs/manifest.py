@@ -1,0 +1,47 @@
+"""`run.json` of a finished run. Until then it holds only `finished` and `settings`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tempsae.artifacts.files import Seal
+from tempsae.lm.site import Site
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The dictionary on held-out documents."""
+
+    tokens: int  # used ones
+    documents: int
+    explained_variance: float  # about the held-out mean
+    explained_variance_unmasked: float
+    l0: float
+    dead_share: float  # of features, that fire at no used token
+
+
+class RunManifest(Struct, kw_only=True):
+    finished: bool = True
+    settings: dict[str, Any]
+    width: int
+    features: int
+    tau: int
+    activation: str
+    k: int
+    quality: Quality
+    # What it was trained on.
+    site: Site | None = None  # None for an array
+    outlier_cutoff: float | None = None
+    data: list[dict[str, Any]] | None = None  # a fingerprint of each source of text
+    documents: int = 0
+    # How it was fitted.
+    relations: Literal["refit", "joint", "square"]
+    tokens: int | None = None
+    plan: dict[str, Any] | None = None  # of stage 1
+    steps: int = 0
+    tokens_per_second: float | None = None
+    refit_penalty: float | None = None
+    doubts: list[str] = []
+    neuronpedia: str | None = None  # the path of a pretrained SAE's pages
+    files: dict[str, Seal]
