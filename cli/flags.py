@@ -22,7 +22,14 @@ _EXAMPLES = ("run quickstart", "extract --model pythia-160m-deduped | tempsae tr
 _JSON = "Print the result as one JSON object instead of its path."
 _DEBUG = "Show a failure's traceback, and libraries' warnings."
 _KIND_NAMES = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
-_VALUE_NAMES = {"model": "NAME", "data": "SOURCE", "sae": "SAE", "set": "KEY=VALUE", "shard": "I/N"}
+_VALUE_NAMES = {
+    "model": "NAME",
+    "data": "SOURCE",
+    "sae": "SAE",
+    "set": "KEY=VALUE",
+    "shard": "I/N",
+    "edge": "SOURCE:TARGET",
+}
 
 
 @dataclass(frozen=True)

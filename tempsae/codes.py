@@ -19,6 +19,14 @@ _PER_TOKEN = ("mask", "position", "tokens", "document")
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The group of each document, from --group-field."""
+
+    names: list[str]
+    of_document: np.ndarray  # int32 places in `names`, by the documents' numbers
+
+
+@dataclass(frozen=True)
 class Codes:
     z: sparse.csr_array
     mask: np.ndarray  # these four are as in Batch

@@ -3,7 +3,7 @@
 The fields are also the keys of `--json`. None means "not measured" or "does not apply".
 """
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +20,22 @@ class Link:
     lag: int
     weight: float
     strength: float  # weight x sd of source / sd of target
+    _: KW_ONLY
+    lag_low: int = -1  # the lags that its evidence covers; by default just `lag`
+    lag_high: int = -1
+
+    def __post_init__(self) -> None:
+        if self.lag_low < 0:
+            self.lag_low = self.lag_high = self.lag
+
+    @property
+    def sign(self) -> int:
+        """A pair with no weight is taken as positive."""
+        return -1 if self.weight < 0 else 1
+
+    @property
+    def lags(self) -> str:
+        return str(self.lag) if self.lag_low == self.lag_high else f"{self.lag_low}-{self.lag_high}"
 
     @property
     def key(self) -> tuple[int, int, int]:
@@ -28,8 +44,12 @@ class Link:
 
 @dataclass
 class Counts:
+    """On held-out text. Occurrences in repeated passages count in `repeated_share`, and in no other figure."""
+
     support: int | None = None
     lift: float | None = None
+    _: KW_ONLY
+    repeated_share: float | None = None
 
 
 @dataclass
@@ -63,6 +83,27 @@ class LiftInterval:
     documents: int | None = None  # distinct held-out documents in the support
 
 
+@dataclass(kw_only=True)
+class Support:
+    phrase_share: float | None = None  # the most that one (source token, target token, lag) accounts for
+    lift_within: float | None = None  # against the target's rate in the same documents
+    general: bool | None = None  # more than one fixed phrase, in many documents
+    supported: bool | None = None
+    doubts: list[str] = field(default_factory=list)
+
+
+@dataclass
+class GroupCounts:
+    support: int
+    documents: int
+    lift_within: float | None
+
+
+@dataclass(kw_only=True)
+class ByGroup:
+    groups: dict[str, GroupCounts] = field(default_factory=dict)  # where the text had a --group-field
+
+
 @dataclass
 class TokenControl:
     partial_correlation: float | None = None  # given the source token's identity
@@ -85,20 +126,44 @@ class Recurrence:
 
 
 @dataclass
-class CausalTest:
-    effect: float | None = None  # the target's mean activation when steered, less that under the controls
-    effect_low: float | None = None  # an interval that holds for all the tested edges at once
-    effect_high: float | None = None
-    p_value: float | None = None  # corrected for the number of edges
-    verdict: Literal["pass", "fail"] | None = None
+class Edited:
+    """One passage of a causal test, without the edit and with it."""
+
+    before: Example
+    after: Example
 
 
 @dataclass
-class Edge(CausalTest, Recurs, TokenControl, LiftInterval, Passages, Overlap, Counts, Link):
+class CausalTest:
+    """Of a delayed edge."""
+
+    effect: float | None = None  # what the source adds to the target's activation
+    effect_low: float | None = None
+    effect_high: float | None = None
+    p_value: float | None = None  # corrected for the number of edges
+    verdict: Literal["pass", "fail", "inconclusive"] | None = None
+    _: KW_ONLY
+    mode: Literal["steer", "ablate", "patch"] | None = None
+    reason: str | None = None  # why it is inconclusive, or fails
+    tested_documents: int | None = None
+    effect_share: float | None = None  # `effect` over the target's activation with no edit
+    beats_other_feature: bool | None = None  # whether removing another feature at the same token does less
+    edited: Edited | None = None
+
+
+@dataclass(kw_only=True)
+class ByMode:
+    tests: dict[str, CausalTest] = field(default_factory=dict)
+
+
+@dataclass
+class Edge(ByMode, ByGroup, Support, CausalTest, Recurs, TokenControl, LiftInterval, Passages, Overlap, Counts, Link):
     """A link joined with all of its evidence. A new record goes first in the list, and so its fields come last."""
 
     def joined(self, *records: Any) -> "Edge":
-        return replace(self, **{name: value for record in records for name, value in vars(record).items()})
+        """A later record replaces an earlier one, except that the tests of different modes add up."""
+        changes = {name: value for record in records for name, value in vars(record).items()}
+        return replace(self, **changes | {"tests": self.tests | changes.get("tests", {})})
 
     def part(self, record: type[T]) -> T:
         return record(**{one.name: getattr(self, one.name) for one in fields(record)})  # type: ignore[arg-type]
@@ -123,6 +188,30 @@ class Feature:
     max_activation: float
     top_tokens: list[tuple[str, int]]  # with their counts
     contexts: list[Context]
+    label_score: float | None = None
+
+
+@dataclass
+class Rule:
+    """A feature fires `lag_low` to `lag_high` tokens after one of `tokens`. 0 is on it, and -1 before it."""
+
+    tokens: list[int]
+    lag_low: int
+    lag_high: int
+
+
+@dataclass
+class FeatureCard:
+    """What is known of a feature whichever edges are selected. All but `id` and `fired` come from `probe`."""
+
+    id: int
+    fired: int  # tokens at which it was active in the training codes
+    label: str | None = None
+    label_score: float | None = None  # the held-out correlation of its activation with its rule
+    rule: Rule | None = None
+    top_tokens: list[tuple[str, int]] = field(default_factory=list)  # by total activation, with their firings
+    promotes: list[str] = field(default_factory=list)  # the tokens whose logits its decoder vector raises most
+    contexts: list[Context] = field(default_factory=list)  # held out
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import inspect
 import json
 import shutil
-from dataclasses import MISSING, field, fields, make_dataclass, replace
+from dataclasses import MISSING, field, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -104,7 +104,7 @@ def test_every_released_flag_and_parameter_stands(name, released):
 def test_every_released_name_and_json_key_stands_in_its_order():
     assert set(INTERFACE["names"]) <= set(tempsae.__all__)
     for name, keys in INTERFACE["results"].items():
-        assert [one.name for one in fields(getattr(tempsae.results, name))][: len(keys.split())] == keys.split()
+        assert [*inspect.signature(getattr(tempsae.results, name)).parameters][: len(keys.split())] == keys.split()
 
 
 def test_reading_a_run_writes_nothing_to_it(text_run, tmp_path):

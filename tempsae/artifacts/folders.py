@@ -22,6 +22,7 @@ from tempsae.settings.base import Location
 from tempsae.version import __version__
 
 FORMAT_VERSION = 1
+SELECTIONS = "selections"  # a run's subfolder, with a folder for each named selection
 
 
 T = TypeVar("T")
@@ -50,7 +51,8 @@ class Kind:
     def owns(self, name: str) -> bool:
         """Whether tempsae writes a file of this relative path, which --overwrite may then delete."""
         results = "|".join(stem for command in analyses().values() for stem in command.saves.stems)
-        return bool(re.fullmatch(self.contents + (rf"|({results})\.json" if self is RUN else ""), name))
+        derived = rf"|({SELECTIONS}/[^/]+/)?(({results})\.json|aggB\.safetensors|report\.html)"
+        return bool(re.fullmatch(self.contents + (derived if self is RUN else ""), name))
 
 
 _STORE_FILES = r"(tokenizer|part-\d+)\.json|shard-\d+-\d+\.safetensors"
@@ -58,8 +60,8 @@ STORE = Kind("store", "extract", _STORE_FILES)
 RUN = Kind(
     "run",
     "train",
-    r"(dictionary|relations|checkpoint|aggB|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
-    rf"|(tokenizer|synth)\.json|log\.jsonl|report\.html|synth\.png|text/(store\.json|{_STORE_FILES})",
+    r"(dictionary|relations|checkpoint|groups|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
+    rf"|(tokenizer|synth|features)\.json|log\.jsonl|synth\.png|text/(store\.json|{_STORE_FILES})",
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")
 _KINDS = (STORE, RUN, EXPORT)
@@ -191,7 +193,8 @@ def sweep_partials(folder: Path, pattern: str = "*") -> None:
 
 
 def _contents(folder: Path, kind: Kind) -> list[Path]:
-    subfolders = [path for path in (folder / "codes", folder / "text") if not path.is_symlink()]
+    subfolders = [folder / "codes", folder / "text", *folder.glob(f"{SELECTIONS}/*/")]
+    subfolders = [path for path in subfolders if path.resolve().is_relative_to(folder.resolve())]
     return [
         path
         for parent in (folder, *subfolders)

@@ -7,11 +7,11 @@ from tempsae.edges import AggregateResult
 from tempsae.registry import Saves, command
 from tempsae.settings import common
 from tempsae.settings.base import About
-from tempsae.settings.selection import SelectionOptions
+from tempsae.settings.selection import SelectionName, SelectionOptions
 
 
 @dataclass
-class AggregateSettings(SelectionOptions):
+class AggregateSettings(SelectionOptions, SelectionName):
     run: common.Run
     _: KW_ONLY
     dense: Annotated[bool, About("Also save aggB as an [n, n] matrix.", incidental=True)] = False
@@ -25,4 +25,4 @@ def aggregate(settings: AggregateSettings) -> AggregateResult:
     from tempsae.runs.saved import Saved
 
     run = Run(settings.run)
-    return Selection.choose(run, settings).save(Saved(run), settings.dense)
+    return Selection.choose(run, settings).save(Saved(run, settings.name), settings.dense)

@@ -16,10 +16,11 @@ from tempsae.registry import Saves, command
 from tempsae.settings import common
 from tempsae.settings.base import About
 from tempsae.settings.model import ModelOptions
+from tempsae.settings.selection import SelectionName
 
 
 @dataclass
-class EvalSettings(ModelOptions):
+class EvalSettings(ModelOptions, SelectionName):
     always_recorded = "against splice_tokens seed"
 
     run: common.Run
@@ -92,7 +93,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
         raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
     needed = memory_needed(len(run.relations.kept), run.relations.tau, device)
     capacity.need_memory(needed, "Train with fewer --latents or a lower --tau.", devices.memory(device))
-    selection = Selection.ensure(saved := Saved(run))
+    selection = Selection.ensure(saved := Saved.existing(run, settings.name))
     edges, held_out = selection.edges, run.held_out_codes
 
     recovered = None

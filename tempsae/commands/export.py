@@ -8,11 +8,12 @@ from tempsae.commands.report import Written
 from tempsae.errors import InputError
 from tempsae.registry import command
 from tempsae.settings import common
-from tempsae.settings.base import About, Location, Settings
+from tempsae.settings.base import About, Location
+from tempsae.settings.selection import SelectionName
 
 
 @dataclass
-class ExportSettings(Settings):
+class ExportSettings(SelectionName):
     run: common.Run
     _: KW_ONLY
     out: Annotated[Location, About("The folder to write into.")]

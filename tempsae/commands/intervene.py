@@ -9,10 +9,11 @@ from tempsae.registry import Saves, command
 from tempsae.settings import common
 from tempsae.settings.base import About
 from tempsae.settings.model import ModelOptions
+from tempsae.settings.selection import SelectionName
 
 
 @dataclass
-class InterveneSettings(ModelOptions):
+class InterveneSettings(ModelOptions, SelectionName):
     always_recorded = "top samples strength error_rate seed"
 
     run: common.Run
@@ -57,7 +58,7 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
     from tempsae.runs.saved import Saved
 
     run = Run(settings.run)
-    site, saved = run.require_site("intervene"), Saved(run)
+    site, saved = run.require_site("intervene"), Saved.existing(run, settings.name)
     selection = Selection.ensure(saved, settings.top)
     delayed, tested = [edge for edge in selection.edges if edge.lag], []
     if delayed:

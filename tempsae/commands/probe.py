@@ -11,11 +11,12 @@ from tempsae.registry import Saves, command
 from tempsae.settings import common
 from tempsae.settings.base import About, Location, decisive
 from tempsae.settings.model import ModelOptions
+from tempsae.settings.selection import SelectionName
 from tempsae.settings.text import TextOptions
 
 
 @dataclass
-class ProbeSettings(TextOptions, ModelOptions):
+class ProbeSettings(TextOptions, ModelOptions, SelectionName):
     always_recorded = "top prompts threshold data text_field store"
 
     run: common.Run
@@ -71,7 +72,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     from tempsae.text.sources import open_text
 
     run = Run(settings.run)
-    site, saved, limit = run.require_site("probe"), Saved(run), settings.prompts
+    site, saved, limit = run.require_site("probe"), Saved.existing(run, settings.name), settings.prompts
     if settings.data:
         new = open_text(settings.data, settings.text_field)  # type: ignore[arg-type]
         text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))

@@ -8,11 +8,12 @@ from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.registry import command
 from tempsae.settings import common
-from tempsae.settings.base import About, Location, Settings
+from tempsae.settings.base import About, Location
+from tempsae.settings.selection import SelectionName
 
 
 @dataclass
-class ReportSettings(Settings):
+class ReportSettings(SelectionName):
     runs: Annotated[common.Locations, About("Runs' folders, or -. Later runs add their training curves.")]
     _: KW_ONLY
     out: Annotated[Location | None, About("The HTML file. By default report.html in the first run.")] = None

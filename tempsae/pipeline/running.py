@@ -77,7 +77,7 @@ def _step(name: str, settings: Any) -> Any:
     from tempsae.runs.saved import Saved
 
     reusable = name in analyses() and _settings_tell_all(settings)
-    if reusable and (result := Saved(Run(settings.run)).repeated(name, settings)) is not None:
+    if reusable and (result := Saved(Run(settings.run), settings.name).repeated(name, settings)) is not None:
         progress.note(f"Skipping {name}, which is already done.")
         return result
     return COMMANDS[name].function(**vars(settings))

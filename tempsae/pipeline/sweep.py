@@ -105,6 +105,8 @@ def _job(recipe: Recipe, point: dict[Key, Any], out: Path, settings: RunSettings
         given |= {name: value for (owner, name), value in point.items() if owner == step}
         if step == "train" and "extract" in steps:
             given.setdefault("sae", steps["extract"].sae)
+        if "aggregate" in steps and "name" in settable(step):
+            given.setdefault("name", steps["aggregate"].name)
         given |= _passed_on(step, settings) | supplied.get(step, {"run": run})
         try:
             steps[step] = COMMANDS[step].settings(**{k: v for k, v in given.items() if v is not None})

@@ -11,10 +11,12 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from tempsae.artifacts import files
+from tempsae.artifacts.folders import SELECTIONS
 from tempsae.edges import AggregateResult, Edge
+from tempsae.errors import InputError
 from tempsae.registry import COMMANDS, analyses
 from tempsae.runs.folder import Run
-from tempsae.settings.base import Settings
+from tempsae.settings.base import Settings, suggestion
 
 R = TypeVar("R", bound=AggregateResult)
 
@@ -27,8 +29,18 @@ class _Record(msgspec.Struct):
 
 
 class Saved:
-    def __init__(self, run: Run) -> None:
-        self.run, self.folder = run, run.path
+    """The results about one selection: the run's own, or a named one beside it."""
+
+    def __init__(self, run: Run, name: str | None = None) -> None:
+        self.run, self.name = run, name
+        self.folder = files.inside(run.path, f"{SELECTIONS}/{name}") if name else run.path
+
+    @classmethod
+    def existing(cls, run: Run, name: str | None) -> "Saved":
+        if name and name not in (known := selection_names(run)):
+            others = suggestion(name, known) if known else "It has no named ones."
+            raise InputError(f"{run.path} has no selection {name!r}. {others} `aggregate --name` makes one.")
+        return cls(run, name)
 
     def _path(self, stem: str) -> Path:
         return files.inside(self.folder, f"{stem}.json")
@@ -76,15 +88,24 @@ class Saved:
         return self._completed(command, result)
 
     def _completed(self, command: str, result: R) -> R:
-        return result if command == "aggregate" else replace(result, edges=self.joined(result.edges, besides=command))
+        if not (evidence := COMMANDS[command].saves.evidence):
+            return result
+        pairs = zip(self.joined(result.edges), result.edges, strict=True)
+        return replace(result, edges=[whole.joined(*map(own.part, evidence)) for whole, own in pairs])
 
-    def joined(self, edges: list[Edge], besides: str = "") -> list[Edge]:
+    def joined(self, edges: list[Edge]) -> list[Edge]:
         """The same edges, with all that the current results say about them."""
         for name, command in analyses().items():
-            for result in self.results(name) if command.saves.evidence and name != besides else ():
-                found = {edge.key: map(edge.part, command.saves.evidence) for edge in result.edges}
+            for result in self.results(name) if command.saves.evidence else ():
+                found = {edge.key: [*map(edge.part, command.saves.evidence)] for edge in result.edges}
                 edges = [edge.joined(*found.get(edge.key, ())) for edge in edges]
         return edges
+
+
+def selection_names(run: Run) -> list[str]:
+    """Of the named selections that are current."""
+    names = sorted(path.name for path in run.path.glob(f"{SELECTIONS}/*/"))
+    return [name for name in names if Saved(run, name).selection() is not None]
 
 
 def _stem(command: str, settings: Settings) -> str:
