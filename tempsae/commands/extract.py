@@ -11,14 +11,14 @@ from tempsae.registry import command
 from tempsae.settings import common
 from tempsae.settings.base import About, Location, decisive
 from tempsae.settings.model import SiteOptions
-from tempsae.settings.text import TextOptions
+from tempsae.settings.text import GroupedTextOptions
 
 if TYPE_CHECKING:
     from tempsae.ranks import Ranks
 
 
 @dataclass
-class ExtractSettings(SiteOptions, TextOptions):
+class ExtractSettings(SiteOptions, GroupedTextOptions):
     _: KW_ONLY
     hook: Annotated[
         Literal["output", "input", "mlp", "attention"],
@@ -53,7 +53,7 @@ class ExtractSettings(SiteOptions, TextOptions):
     def check(self) -> None:
         if self.from_array:
             self.refuse_changed(
-                (*decisive(SiteOptions, TextOptions), "hook", "tokens", "sae", "shard", "batch_size"),
+                (*decisive(SiteOptions, GroupedTextOptions), "hook", "tokens", "sae", "shard", "batch_size"),
                 "with --from-array",
             )
         elif not (self.model or self.sae):
@@ -77,11 +77,16 @@ class ExtractResult:
     tokens: int
     tokens_per_second: float | None  # None when the work was already done
     finished: bool  # False while other shards are missing
+    masked: dict[str, int] | None = None  # tokens that training leaves out, by reason
 
     def summary(self) -> str:
         rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.tokens_per_second else ""
         state = "" if self.finished else "; other shares are still missing"
-        return f"{self.tokens:,} tokens of {self.documents:,} documents{rate}{state}"
+        masked = "; masked: {position_0:,} at position 0, {special:,} special, {outliers:,} outliers"
+        return (
+            f"{self.tokens:,} tokens of {self.documents:,} documents{rate}"
+            f"{masked.format(**self.masked) if self.masked else ''}{state}"
+        )
 
 
 @command(
@@ -95,18 +100,21 @@ def extract(settings: ExtractSettings) -> ExtractResult:
     """Store a language model's activations on some text."""
     from tempsae import devices
     from tempsae.ranks import Ranks
+    from tempsae.store import masked
     from tempsae.store.manifest import read_manifest, read_parts
 
     ranks = Ranks.join(devices.choose(settings.device))
     folder, rate = _from_array(settings, ranks) if settings.from_array else _from_text(settings, ranks)
     ranks.wait()
-    parts, missing = read_parts(folder, read_manifest(folder))
+    parts, missing = read_parts(folder, manifest := read_manifest(folder))
     if missing:
         progress.note(f"This share is done. The store is unfinished until {len(missing)} more are.")
     elif rate is None:
         progress.note(f"{folder} is already finished.")
     documents, tokens = (sum(getattr(part, key) for part in parts) for key in ("documents", "tokens"))
-    return ExtractResult(folder, documents, tokens, rate and rate * ranks.size, finished=not missing)
+    return ExtractResult(
+        folder, documents, tokens, rate and rate * ranks.size, not missing, masked.total(folder, manifest, parts)
+    )
 
 
 def _from_array(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float | None]:
@@ -125,7 +133,7 @@ def _from_text(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float |
     from tempsae.saes import pretrained
     from tempsae.store.from_text import Extraction, choose_text
 
-    text, limit = choose_text(settings.data, settings.text_field, settings.tokens)
+    text, limit = choose_text(settings, settings.tokens)
     if text.from_stdin and ranks.size > 1:
         raise InputError("Several processes cannot share standard input. Save the text to a file.")
     if settings.sae:
@@ -134,7 +142,7 @@ def _from_text(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float |
     else:
         wanted = Wanted(str(settings.model), settings.layer, settings.hook)
     model = settings.language_model(wanted)
-    extraction = Extraction(model, text, settings.text_field, limit, settings.batch_size)
+    extraction = Extraction(model, text, limit, settings.batch_size)
     stem = f"{Path(model.site.model).name}-L{model.site.layer}"
     folder = Path(settings.out or folders.default_name("stores", stem, extraction.settings))
     index, count = settings.share() or (0, 1)

@@ -69,12 +69,11 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
     from tempsae.store.reader import Store
-    from tempsae.text.sources import open_text
 
     run = Run(settings.run)
     site, saved, limit = run.require_site("probe"), Saved.existing(run, settings.name), settings.prompts
     if settings.data:
-        new = open_text(settings.data, settings.text_field)  # type: ignore[arg-type]
+        new = settings.open_text()
         text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))
     elif settings.store and (store := Store(settings.store)).identity != run.manifest.settings.get("store"):
         text, chunks = f"the store {store.path}", reading.from_store(run, store, limit, devices.choose(settings.device))

@@ -11,7 +11,8 @@ from tempsae.batch import Batch
 from tempsae.codes import Codes
 from tempsae.errors import InputError
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.sequences import groups, tokenise
+from tempsae.lm.not_finite import located
+from tempsae.lm.sequences import Tokens, groups, tokenise
 from tempsae.runs.folder import Run
 from tempsae.store.reader import Store
 from tempsae.text.sources import Text
@@ -47,10 +48,12 @@ def from_text(run: Run, text: Text, prompts: int, model: LanguageModel) -> Itera
     elif text.identity == manifest.data:
         progress.warn(_SEEN)
     sequences = islice(tokenise(documents, model.loaded().tokenizer, model.site), prompts)
-    batches = (
-        model.batch([one.ids for one in group], [one.document for one in group], manifest.outlier_cutoff or np.inf)
-        for group in groups(sequences, lambda one: len(one.ids), _CHUNK_TOKENS)
-    )
+
+    def read(some: list[Tokens]) -> Batch:
+        with located(model, some):
+            return model.batch([s.ids for s in some], [s.document for s in some], manifest.outlier_cutoff or np.inf)
+
+    batches = map(read, groups(sequences, lambda one: len(one.ids), _CHUNK_TOKENS))
     return _encoded(run, batches, model.device)
 
 

@@ -94,8 +94,7 @@ def _stream(settings: TrainSettings, sae: pretrained.Description | None, ranks: 
     """Enough text for --tokens in one epoch after some is held out. The run keeps only its token ids."""
     wanted = settings.tokens
     text, limit = choose_text(
-        settings.data,
-        settings.text_field,
+        settings,
         wanted and wanted + min(HELD_OUT_TOKENS, round(wanted * HELD_OUT_SHARE / (1 - HELD_OUT_SHARE))),
     )
     if text.from_stdin:
@@ -105,7 +104,7 @@ def _stream(settings: TrainSettings, sae: pretrained.Description | None, ranks: 
             "Standard input cannot be read twice, so this run resumes only if the same text is piped in again."
         )
     request = sae.wanted(settings.model, settings.layer, None) if sae else Wanted(str(settings.model), settings.layer)
-    return Extraction(settings.language_model(request), text, settings.text_field, limit, ids_only=True)
+    return Extraction(settings.language_model(request), text, limit, ids_only=True)
 
 
 def _identity(

@@ -1,4 +1,4 @@
-"""A user's own names for features, read from JSON, YAML or CSV."""
+"""Names for features: a user's own, in JSON, YAML or CSV, or Neuronpedia's explanations."""
 
 import io
 import json
@@ -13,29 +13,31 @@ from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.settings.base import Location
 from tempsae.text import records, streams, tables
+from tempsae.text.json_records import read_json
 
 # Where it was written, the id, and the label.
 _Entry = tuple[str, str, Any]
 
 _ID = re.compile(r"(\d{1,18})(\.0+)?")  # a data frame saves 12 as 12.0 once its column has a gap
+_DUMP = re.compile(r".*\.(jsonl|ndjson|gz|zst)", re.IGNORECASE)
+_RECORDS = re.compile(r"""\s*(\[\s*\{|\{\s*"(id|modelId|layer|index|description)")""")
 
 
-def read_labels(location: Location | None, features: int) -> dict[int, str]:
-    """Feature id -> label. An empty label is left out, so that the automatic one stands."""
+def read_labels(location: Location | None, features: int, neuronpedia: str | None = None) -> dict[int, str]:
+    """Feature id -> label. An empty label is left out, so that the automatic one stands.
+
+    `neuronpedia` is the MODEL/LAYER of the run's SAE, where that is known.
+    """
     if location is None:
         return {}
     path = Path(location)
-    readers = {".json": _json, ".yaml": _yaml, ".yml": _yaml, ".csv": _table, ".tsv": _table}
-    if path.suffix.lower() not in readers:
-        raise InputError(f"{path} is not a labels file: its name must end in {', '.join(readers)}.")
     try:
-        with path.open("rb") as file:
-            text = "".join(streams.lines(streams.Stream(file), str(path)))
+        entries = list(_entries(path, neuronpedia))
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check --labels.") from error
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}. Check --labels.") from error
 
     labels: dict[int, str] = {}
-    for where, key, label in readers[path.suffix.lower()](text, str(path)):
+    for where, key, label in entries:
         if not (match := _ID.fullmatch(key.strip())) or (feature := int(match[1])) >= features:
             raise InputError(
                 f"{where}: {key[:40]!r} is not a feature of this run, whose ids go from 0 to {features - 1}. "
@@ -50,6 +52,55 @@ def read_labels(location: Location | None, features: int) -> dict[int, str]:
     if not labels:
         progress.warn(f"{path} holds no labels, so the automatic ones are used.")
     return labels
+
+
+def _entries(path: Path, neuronpedia: str | None) -> Iterator[_Entry]:
+    if path.is_dir():
+        return _explanations(
+            sorted(file for file in path.glob("[!.]*") if _DUMP.fullmatch(file.name)), path, neuronpedia
+        )
+    if _DUMP.fullmatch(path.name):
+        return _explanations([path], path, neuronpedia)
+    readers = {".json": _json, ".yaml": _yaml, ".yml": _yaml, ".csv": _table, ".tsv": _table}
+    if path.suffix.lower() not in readers:
+        raise InputError(
+            f"{path} is not a labels file: its name must end in {', '.join(readers)}, .jsonl or .jsonl.gz."
+        )
+    text = "".join(_lines(path))
+    if path.suffix.lower() == ".json" and _RECORDS.match(text):
+        return _explanations([path], path, neuronpedia)
+    return readers[path.suffix.lower()](text, str(path))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as file, streams.decompressed(file, str(path)) as stream:
+        yield from streams.lines(stream, str(path))
+
+
+def _explanations(files: list[Path], path: Path, wanted: str | None) -> Iterator[_Entry]:
+    """Each feature's first explanation in a Neuronpedia dump. Features of one SAE say nothing about another's."""
+    saes: dict[str, dict[str, _Entry]] = {}
+    for file in files:
+        for where, record in read_json(_lines(file), "description", str(file)):
+            if lacking := [key for key in ("modelId", "layer", "index", "description") if key not in record]:
+                raise InputError(
+                    f"{where}: this is not a Neuronpedia explanation, since it lacks {', '.join(lacking)}. "
+                    'Write labels of your own in a .json file, as {"12": "a label"}.'
+                )
+            found = saes.setdefault(f"{record['modelId']}/{record['layer']}", {})
+            if str(record["description"] or "").strip():
+                found.setdefault(str(record["index"]), (where, str(record["index"]), record["description"]))
+    listed = ", ".join(repr(name[:80]) for name in list(saes)[:4]) + ", ..." * (len(saes) > 4)
+    if wanted and saes and wanted not in saes:
+        raise InputError(f"{path} explains {listed}, but this run's SAE is {wanted!r}. Give that SAE's explanations.")
+    if not wanted and len(saes) > 1:
+        raise InputError(f"{path} mixes the explanations of {len(saes)} SAEs: {listed}. Keep only this run's.")
+    if saes and not wanted:
+        progress.warn(f"{path} explains {listed}. The run names no Neuronpedia SAE, so check that it uses that one.")
+    if len(saes) > 1:
+        progress.warn(f"{path} explains {listed}. Only the explanations of {wanted!r} are used.")
+    if saes:
+        yield from saes[wanted or next(iter(saes))].values()
 
 
 def _json(text: str, name: str) -> Iterator[_Entry]:
@@ -89,4 +140,5 @@ def _table(text: str, name: str) -> Iterator[_Entry]:
         raise InputError(f"{name} has no header with one `id` and one `label` column. Begin it with `id,label`.")
     for where, row in tables.rows(iter(lines[header.line :]), header, name):
         cells = dict(zip(header.names, row, strict=False))
-        yield where, cells.get(columns[0], ""), cells.get(columns[1])
+        if row != [tables.FENCE]:
+            yield where, cells.get(columns[0], ""), cells.get(columns[1])

@@ -15,7 +15,7 @@ class Names:
     """The user's labels over `probe`'s."""
 
     def __init__(self, run: Run, labels: Location | None) -> None:
-        self.given = read_labels(labels, run.manifest.features)
+        self.given = read_labels(labels, run.manifest.features, run.manifest.neuronpedia)
         probe = Saved(run).result("probe")
         self.automatic = {feature.id: feature.label for feature in probe.features} if probe else {}
         self._neuronpedia = run.manifest.neuronpedia

@@ -7,14 +7,14 @@ from tempsae.errors import InputError
 from tempsae.settings import common
 from tempsae.settings.base import About, Location, decisive
 from tempsae.settings.model import SiteOptions
-from tempsae.settings.text import TextOptions
+from tempsae.settings.text import GroupedTextOptions
 
-STREAM_OPTIONS = decisive(SiteOptions, TextOptions)  # with which `train` runs the model in place of reading a store
+STREAM_OPTIONS = decisive(SiteOptions, GroupedTextOptions)  # with which `train` runs the model, and reads no store
 _JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size", "checkpoint_every", "wandb")
 
 
 @dataclass
-class TrainSettings(SiteOptions, TextOptions):
+class TrainSettings(SiteOptions, GroupedTextOptions):
     always_recorded = (
         "latents topk tau alpha beta gamma lr weight_decay tokens batch_size seed solver refit refit_penalty "
         "refit_tokens sae keep"

@@ -15,6 +15,7 @@ from tempsae.errors import InputError
 from tempsae.store.writer import writing
 
 _SHARD_BYTES = 1 << 25
+_LARGEST_INTEGER = 4096  # as 16 bits, any float above 0.0005 is larger
 
 
 class ArrayFile:
@@ -35,6 +36,12 @@ class ArrayFile:
                 raise InputError(
                     f"{path} has an inf or a NaN (as float32) in sequence {start + sequence}, position {position}. "
                     "Remove or repair that sequence."
+                )
+            if kind := _coded_type(self._array, block):
+                raise InputError(
+                    f"{path} holds integers ({kind}), which look like bit patterns or codes and not activations. If "
+                    "they are bfloat16's bits, save torch.from_numpy(array.astype('int16')).view(torch.bfloat16)"
+                    ".float(). If they are the true values, save them as float32."
                 )
             digest.update(block.data)
         self.settings = {"shape": list(shape), "content": digest.hexdigest()}
@@ -72,6 +79,12 @@ class ArrayFile:
         return (self.sequences - first) * self.positions / (time.perf_counter() - started)
 
 
+def _coded_type(array: Any, block: np.ndarray) -> str | None:
+    """NumPy lacks bfloat16 and float8, so they are often saved as integers, and so are quantised values."""
+    kind = str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
+    return kind if "int" in kind and (array.dtype.itemsize <= 2 or np.abs(block).max() > _LARGEST_INTEGER) else None
+
+
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"--from-array {path} is not a file. Check the path.")
@@ -79,14 +92,18 @@ def _open(path: Path) -> Any:
         if path.suffix.lower() == ".npy":
             array = np.lib.format.open_memmap(path, "r")
             if array.dtype.kind not in "fiub":
-                raise ValueError(f"its type is {array.dtype}")
+                hint = ", which is how NumPy saves bfloat16: convert it to float32" * (array.dtype == "V2")
+                raise ValueError(f"its type is {array.dtype}{hint}")
             return array
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as tensors:
                 names = list(tensors.keys())
                 if len(names) != 1 and "activations" not in names:
                     raise ValueError(f"it holds {names}, and none is called 'activations'")
-                return tensors.get_tensor(names[0] if len(names) == 1 else "activations")
+                tensor = tensors.get_tensor(names[0] if len(names) == 1 else "activations")
+            if tensor.is_complex():
+                raise ValueError(f"its type is {tensor.dtype}")
+            return tensor
         raise ValueError("its name ends in neither .npy nor .safetensors")
     except (ValueError, EOFError, safetensors.SafetensorError) as error:
         raise InputError(

@@ -16,20 +16,23 @@ from tempsae.artifacts import capacity, files
 from tempsae.errors import InputError
 from tempsae.lm import vocabulary
 from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.not_finite import located
 from tempsae.lm.sequences import Tokens, groups, tokenise
 from tempsae.lm.site import Site
+from tempsae.settings.text import GroupedTextOptions
+from tempsae.store import masked
 from tempsae.store.writer import PartWriter, writing
-from tempsae.text.sources import BUILTIN_TOKENS, Text, open_text
+from tempsae.text.documents import BYTES_PER_TOKEN
+from tempsae.text.sources import BUILTIN_TOKENS, Text
 
 SHARD_TOKENS = 32_768
 _ID_SHARD_TOKENS = 1 << 20
 _CALIBRATION_SEQUENCES = 32
-_BYTES_PER_TOKEN = 3.5  # of text, for estimates only
 
 
-def choose_text(data: Any, text_field: str | None, tokens: int | None) -> tuple[Text, int | None]:
+def choose_text(options: GroupedTextOptions, tokens: int | None) -> tuple[Text, int | None]:
     """The text that --data names, and the number of tokens to stop at."""
-    text = open_text(data, text_field)
+    text = options.open_text(options.group_field)
     if text.endless and tokens is None:
         raise InputError("A Hub data set is streamed, so it needs a length. Add --tokens, such as --tokens 5M.")
     if text.is_builtin:
@@ -42,7 +45,6 @@ def choose_text(data: Any, text_field: str | None, tokens: int | None) -> tuple[
 class Extraction:
     model: LanguageModel
     text: Text
-    text_field: str | None
     limit: int | None
     batch_size: int | None = None
     ids_only: bool = False
@@ -53,7 +55,9 @@ class Extraction:
 
     @property
     def settings(self) -> dict[str, Any]:
-        text = {"data": self.text.identity, "text_field": self.text_field, "tokens": self.limit}
+        text = {"data": self.text.identity, **self.text.options, "tokens": self.limit}
+        if self.text.has_messages:
+            text["chat_template"] = files.fingerprint(self.model.tokenizer.chat_template)
         return files.without_defaults(self.model.site) | text
 
     def write(self, folder: Path, share: tuple[int, int], overwrite: bool) -> float | None:
@@ -67,7 +71,8 @@ class Extraction:
 
         def describe() -> tuple[Site, int, float]:
             self._announce(folder)
-            cutoff = self.model.outlier_cutoff([sequence.ids for sequence in head])
+            with located(self.model, head):
+                cutoff = self.model.outlier_cutoff([sequence.ids for sequence in head])
             return self.model.site, self.model.site.width, cutoff
 
         with writing(folder, self.settings, share, overwrite, describe) as part:
@@ -89,7 +94,7 @@ class Extraction:
     def _expected(self) -> int | None:
         if self.text.size is None:
             return self.limit
-        guess = int(self.text.size / _BYTES_PER_TOKEN) + 1
+        guess = int(self.text.size / BYTES_PER_TOKEN) + 1
         return guess if self.limit is None or 2 * guess < self.limit else self.limit
 
     def _announce(self, folder: Path) -> None:
@@ -106,6 +111,7 @@ class Extraction:
 
         def absorb(sequence: Tokens) -> None:
             digest.update(len(sequence.ids).to_bytes(8, "little") + sequence.ids.tobytes())
+            digest.update((sequence.group or "").encode())
 
         for sequence in islice(sequences, part.record.sequences):
             absorb(sequence)
@@ -122,14 +128,17 @@ class Extraction:
             self.model.loaded()
         self._stage_total = (expected := self._expected()) and expected // shares
         before, started = part.record.tokens, time.perf_counter()
-        for group in groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS):
-            lengths = np.array([len(sequence.ids) for sequence in group])
-            columns = {"tokens": np.concatenate([sequence.ids for sequence in group])}
+        for shard in groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS):
+            columns, counts = {"tokens": np.concatenate([sequence.ids for sequence in shard])}, None
             if not self.ids_only:
-                columns |= self._activations(group, part)
-            for sequence in group:
+                with located(self.model, shard):
+                    computed, counts = self._activations(shard, part)
+                columns |= computed
+            for sequence in shard:
                 absorb(sequence)
-            part.add(columns, lengths, np.array([sequence.document for sequence in group]), digest.hexdigest())
+            lengths, documents = np.array([(len(sequence.ids), sequence.document) for sequence in shard]).T
+            names = [sequence.group for sequence in shard if sequence.group]
+            part.add(columns, lengths, documents, digest.hexdigest(), names, counts)
             self._report(part.record.tokens)
         part.finish()
         progress.step(self._stage, part.record.tokens, part.record.tokens)
@@ -139,9 +148,12 @@ class Extraction:
         total = self._stage_total and max(self._stage_total, done + 1)
         progress.step(self._stage, done, total)
 
-    def _activations(self, group: list[Tokens], part: PartWriter) -> dict[str, np.ndarray]:
-        """float16 values, and for each token a power of two that brings them within float16's range."""
-        ids = [sequence.ids for sequence in group]
+    def _activations(self, shard: list[Tokens], part: PartWriter) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+        """float16 values, and for each token a power of two that brings them within float16's range.
+
+        Also returns the numbers of masked tokens.
+        """
+        ids = [sequence.ids for sequence in shard]
         offsets = np.cumsum([0, *map(len, ids)])
         device = self.model.device
         stored = torch.empty(offsets[-1], self.model.site.width, dtype=torch.float16, device=device)
@@ -157,4 +169,6 @@ class Extraction:
         tokens = torch.from_numpy(np.concatenate(ids)).long()
         assert part.manifest.outlier_cutoff is not None
         mask = self.model.usable(tokens, position, norms.cpu(), part.manifest.outlier_cutoff)
-        return {"activations": stored.cpu().numpy(), "scale": scale.cpu().numpy(), "mask": mask.numpy()}
+        special = ~self.model.usable(tokens, torch.ones_like(position), torch.zeros(len(tokens)), np.inf)
+        columns = {"activations": stored.cpu().numpy(), "scale": scale.cpu().numpy(), "mask": mask.numpy()}
+        return columns, masked.count(mask.numpy(), offsets[:-1], special.numpy())

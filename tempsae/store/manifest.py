@@ -1,9 +1,10 @@
 """A store's records: `store.json`, and one `part-I.json` for each writer, which lists its shards."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tempsae.artifacts import files, folders
 from tempsae.lm.site import Site
@@ -21,6 +22,7 @@ class StoreManifest(Struct):
 class ShardSeal(files.Seal):
     file: str
     last_document: int
+    masked: dict[str, int] | None = None  # tokens, by reason
 
 
 class Part(Struct):
@@ -30,10 +32,18 @@ class Part(Struct):
     tokens: int
     digest: str | None  # of all the input that this writer has consumed
     shards: list[ShardSeal]
+    groups: dict[str, int] = field(
+        default_factory=dict
+    )  # the documents of each. A shard's `groups` holds places in this order
 
 
 def read_manifest(location: Location) -> StoreManifest:
     return folders.read_manifest(location, folders.STORE, StoreManifest)
+
+
+def group_sizes(parts: list[Part]) -> dict[str, int]:
+    """The number of documents in each group, in the order of the names."""
+    return dict(sorted(sum((Counter(part.groups) for part in parts), Counter[str]()).items()))
 
 
 def part_path(folder: Path, index: int) -> Path:

@@ -13,10 +13,13 @@ from torch import Tensor
 from tempsae import devices, progress
 from tempsae.artifacts import files
 from tempsae.batch import Batch
+from tempsae.codes import Groups
 from tempsae.errors import InputError
 from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.not_finite import located
+from tempsae.lm.sequences import Tokens
 from tempsae.settings.base import Location
-from tempsae.store.manifest import read_manifest, read_parts
+from tempsae.store.manifest import group_sizes, read_manifest, read_parts
 from tempsae.store.shard import Shard
 
 
@@ -54,6 +57,7 @@ class Store:
         self.cutoff: float | None = self.manifest.outlier_cutoff
         self.tokens: int = sum(part.tokens for part in parts)
         self.identity = files.fingerprint([self.manifest.settings, [part.digest for part in parts]])
+        self._parts = parts
         self._shards = [Shard(files.inside(self.path, seal.file), seal) for part in parts for seal in part.shards]
 
     @cached_property
@@ -69,6 +73,19 @@ class Store:
             pool.shutdown(cancel_futures=True)
         table = np.concatenate(columns, axis=1)
         return Index(*table[:, np.argsort(table[3], kind="stable")])
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        """Each document's group, if the store was made with --group-field. The names are sorted."""
+        if not (names := list(group_sizes(self._parts))):
+            return None
+        of_document = np.zeros(self.index.document[-1] + 1, np.int32)  # `index` has checked the shards
+        for part in self._parts:
+            renumbered = np.array([names.index(name) for name in part.groups])
+            for seal in part.shards:
+                documents, places = files.read_named(self.path / seal.file, "documents", "groups")
+                of_document[documents] = renumbered[places]
+        return Groups(names, of_document)
 
     def __len__(self) -> int:
         return len(self.index.length)
@@ -119,4 +136,10 @@ class LiveStore(Store):
         tokens = self._columns(ids)[0]["tokens"].numpy()
         sequences = np.split(tokens, np.cumsum(self.index.length[ids])[:-1])
         assert self.cutoff is not None
-        return self._model.batch(sequences, self.index.document[ids].tolist(), self.cutoff).to(device)
+        with located(self._model, map(self._placed, ids, sequences)):
+            return self._model.batch(sequences, self.index.document[ids].tolist(), self.cutoff).to(device)
+
+    def _placed(self, sequence: int, ids: np.ndarray) -> Tokens:
+        document = int(self.index.document[sequence])
+        earlier = self.index.length[np.searchsorted(self.index.document, document) : sequence]
+        return Tokens(document, ids, start=int((earlier - self._model.site.bos).sum()))

@@ -31,7 +31,7 @@ class Shard:
         with self._path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
-        for name in header.keys() - {"offsets", "documents", "__metadata__"}:
+        for name in header.keys() - {"offsets", "documents", "groups", "__metadata__"}:
             entry = header[name]
             if entry["dtype"] not in _TYPES or entry["shape"][:1] != [offsets[-1]]:
                 raise files.damaged(self._path, f"its {name!r} has the wrong type or number of rows")

@@ -3,8 +3,9 @@
 A shard counts only once its part's record lists it, and the store only once every record says `finished`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +25,34 @@ class PartWriter:
         self._path = part_path(folder, index)
         self.record = files.read_record(self._path, Part) if self._path.exists() else Part(False, 0, 0, 0, None, [])
 
-    def add(self, columns: dict[str, np.ndarray], lengths: np.ndarray, documents: np.ndarray, digest: str) -> None:
-        """Append a shard. `digest` stands for all the input that this part has consumed."""
+    def add(
+        self,
+        columns: dict[str, np.ndarray],
+        lengths: np.ndarray,
+        documents: np.ndarray,
+        digest: str,
+        groups: Sequence[str] = (),
+        masked: dict[str, int] | None = None,
+    ) -> None:
+        """Append a shard. `digest` stands for all the input that this part has consumed.
+
+        `lengths`, `documents` and `groups` have an entry for each sequence.
+        """
         record = self.record
         name = f"shard-{self._index:05d}-{len(record.shards):05d}.safetensors"
-        layout = {
+        layout: dict[str, np.ndarray] = {
             "offsets": np.cumsum([0, *lengths], dtype=np.int64),
             "documents": documents.astype(np.int64),
         }
+        is_first = np.diff(documents, prepend=record.shards[-1].last_document if record.shards else -1) != 0
+        if groups:
+            for group in compress(groups, is_first):
+                record.groups[group] = record.groups.get(group, 0) + 1
+            places = {group: place for place, group in enumerate(record.groups)}
+            layout["groups"] = np.array([places[group] for group in groups], np.int32)
         seal = files.write_arrays(self.folder / name, columns | layout)
-        continued = bool(record.shards) and record.shards[-1].last_document == documents[0]
-        record.shards.append(ShardSeal(seal.bytes, seal.xxh128, name, int(documents[-1])))
-        record.documents += len(np.unique(documents)) - int(continued)
+        record.shards.append(ShardSeal(seal.bytes, seal.xxh128, name, int(documents[-1]), masked))
+        record.documents += int(is_first.sum())
         record.sequences += len(lengths)
         record.tokens += int(lengths.sum())
         record.digest = digest

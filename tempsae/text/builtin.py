@@ -11,8 +11,8 @@ from pathlib import Path
 import xxhash
 
 from tempsae.errors import InputError
+from tempsae.text.documents import Document, Source
 from tempsae.text.plain import cut
-from tempsae.text.resolved import Source
 
 _LEAST, _MOST = 1000, 3000  # characters in a document
 
@@ -35,7 +35,11 @@ def open_builtin() -> Source:
         digest.update(text.encode())
     identity = {"name": "built-in", "python": platform.python_version(), "xxh3": digest.hexdigest()}
     size = sum(map(len, documents))
-    return Source(lambda: (text for text in documents if not _is_table(text)), identity, size, False)
+
+    def read() -> Iterator[Document]:
+        return (Document(text, "the built-in text") for text in documents if text.strip() and not _is_table(text))
+
+    return Source(read, identity, size, False)
 
 
 def _shuffled(texts: Iterable[str]) -> list[str]:

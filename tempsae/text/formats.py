@@ -11,6 +11,8 @@ from typing import IO
 
 from tempsae.errors import InputError
 from tempsae.text import records, streams
+from tempsae.text.documents import Document
+from tempsae.text.fields import Fields
 from tempsae.text.json_records import looks_like_json, read_json
 from tempsae.text.plain import read_plain
 from tempsae.text.tables import looks_like_table, read_table
@@ -21,53 +23,60 @@ _SUFFIXES = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 _PARQUET = b"PAR1\x15"  # the magic number, then the first field of a page or the footer
+_NAME_THE_ENCODING = "Unless it is damaged, name the encoding that it was saved in, such as --encoding cp1252."
 
 
 class Reader:
     """Reads one file or stream, and notes what it has seen for callers that stop early."""
 
-    def __init__(self, name: str, field: str) -> None:
-        self.name, self.field = name, field
+    def __init__(self, name: str, fields: Fields, encoding: str | None) -> None:
+        self.name, self.fields, self.encoding = name, fields, encoding
         self.has_fields = True
         #: Roughly how much of the file the documents so far came from.
         self.share_read = 0.0
         self._share_of_rows = 0.0
 
-    def file(self) -> Generator[str, None, None]:
-        """The texts of the file called `name`, blank ones included."""
+    def file(self) -> Generator[Document, None, None]:
+        """The documents of the file called `name`."""
         with streams.opened(Path(self.name)) as file:
             size = max(1, os.fstat(file.fileno()).st_size)
-            for text in self.stream(file):
+            for document in self.stream(file):
                 self.share_read = self._share_of_rows or file.tell() / size
-                yield text
+                yield document
 
-    def stream(self, file: io.BufferedReader) -> Iterator[str]:
+    def stream(self, file: io.BufferedReader) -> Iterator[Document]:
         if file.peek().startswith(_PARQUET) and file.seekable():
-            yield from records.texts(self._parquet(file), self.field)
+            yield from self.fields.documents(self._parquet(file))
             return
         with streams.decompressed(file, self.name) as stream:
             if declared_format(self.name) == "parquet" or stream.peek().startswith(_PARQUET):
                 with tempfile.TemporaryFile() as copy:  # Parquet keeps its index at the end
                     shutil.copyfileobj(stream, copy)
-                    yield from records.texts(self._parquet(copy), self.field)
-            elif streams.is_binary(stream.peek()):
+                    yield from self.fields.documents(self._parquet(copy))
+            elif streams.is_binary(stream.peek(), self.encoding):
                 raise InputError(
                     f"{self.name} holds binary data, not text. Give text, JSON Lines, CSV or Parquet (plain, .gz or "
-                    ".zst). If it is UTF-16 with no byte-order mark, convert it: "
-                    + streams.iconv("UTF-16LE", self.name)
+                    ".zst). If it is UTF-16 with no byte-order mark, add --encoding utf-16-le."
                 )
             else:
-                yield from self._text(streams.lines(stream, self.name))
+                yield from self._text(streams.lines(stream, self.name, self.encoding, _NAME_THE_ENCODING))
 
-    def _text(self, lines: Iterator[str]) -> Iterator[str]:
+    def _text(self, lines: Iterator[str]) -> Iterator[Document]:
         start = streams.take(lines, 4096)
-        kind, lines = declared_format(self.name), chain(start, lines)
+        kind, lines, field = declared_format(self.name), chain(start, lines), self.fields.text
         if kind == "json" or (not kind and looks_like_json("".join(start))):
-            return records.texts(read_json(lines, self.field, self.name), self.field)
-        if kind == "table" or looks_like_table("".join(start), self.field):
-            return records.texts(read_table(lines, self.field, self.name), self.field)
-        self.has_fields = False
-        return read_plain(lines)
+            yield from self.fields.documents(read_json(lines, field, self.name))
+        elif kind == "table" or looks_like_table("".join(start), field):
+            yield from self.fields.documents(read_table(lines, field, self.name))
+        else:
+            self.has_fields = False
+            for line, text in read_plain(lines):
+                if self.fields.group:
+                    raise InputError(
+                        f"{self.name} is plain text, so it has no field {self.fields.group!r}. Leave the file out, or "
+                        "drop --group-field, which needs records: JSON Lines, CSV, Parquet or a data set."
+                    )
+                yield Document(text, f"{self.name}, from line {line}")
 
     def _parquet(self, file: IO[bytes]) -> records.Records:
         import pyarrow.parquet
@@ -75,17 +84,17 @@ class Reader:
         row = 0
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            column = records.choose(self.field, table.schema_arrow.names, self.name)
-            rows = table.metadata.num_rows
-            for batch in table.iter_batches(batch_size=64, columns=[column], use_threads=False):
-                for cell in batch.column(0):
+            columns, rows = self.fields.columns(table.schema_arrow.names, self.name), table.metadata.num_rows
+            for batch in table.iter_batches(batch_size=64, columns=columns, use_threads=False):
+                for cells in zip(*batch.columns, strict=True):
                     row += 1
-                    where, self._share_of_rows, value = f"{self.name}, row {row}", row / rows, cell.as_py()
-                    value = value.decode() if isinstance(value, bytes) else value
-                    records.check_length(len(value) if isinstance(value, str) else 0, where)
-                    yield where, {column: value}
+                    where, self._share_of_rows = f"{self.name}, row {row}", row / rows
+                    values = [cell.as_py() for cell in cells]
+                    values = [v.decode(self.encoding or "utf-8") if isinstance(v, bytes) else v for v in values]
+                    records.check_length(sum(len(value) for value in values if isinstance(value, str)), where)
+                    yield where, dict(zip(batch.schema.names, values, strict=True))
         except UnicodeDecodeError as error:
-            raise InputError(f"{self.name}, row {row}: the text is not valid UTF-8. Write it as UTF-8.") from error
+            raise InputError(f"{self.name}, row {row}: the text is not valid. {_NAME_THE_ENCODING}") from error
         except (pyarrow.ArrowException, OSError) as error:
             raise InputError(
                 f"{self.name} is not a whole Parquet file ({str(error).strip()}). Copy or download it again."
@@ -97,9 +106,9 @@ def declared_format(name: str) -> str | None:
     return _SUFFIXES.get(os.path.splitext(bare)[1])
 
 
-def is_foreign(path: Path) -> bool:
+def is_foreign(path: Path, encoding: str | None) -> bool:
     """Whether a file in a folder is binary. One named as records is not, so that damage is reported."""
     if declared_format(path.name):
         return False
     with streams.opened(path) as file, streams.decompressed(file, str(path)) as stream:
-        return streams.is_binary(stream.peek()) and not stream.peek().startswith(_PARQUET)
+        return streams.is_binary(stream.peek(), encoding) and not stream.peek().startswith(_PARQUET)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import IO
 
@@ -13,56 +14,62 @@ import xxhash
 from tempsae import progress
 from tempsae.errors import InputError
 from tempsae.text import paths, streams
+from tempsae.text.data_sets import is_saved
+from tempsae.text.documents import Document, Source
+from tempsae.text.fields import Fields
 from tempsae.text.formats import Reader, declared_format, is_foreign
-from tempsae.text.resolved import Source
 
 _CHECKED_FILES = 16
-_CHECKED_CHARACTERS = 4_000_000  # over all the files checked
+_CHECKED_BYTES = 4_000_000  # over all the files checked
 _HASHED_BYTES = 1 << 20
+_size = attrgetter("size")
 
 
-def open_files(source: str, field: str) -> Source:
-    files = [Path(source)] if os.path.isfile(source) else _without_binaries(paths.expand(source), source)
+def open_files(source: str, fields: Fields, encoding: str | None) -> Source:
+    files = [Path(source)] if os.path.isfile(source) else _text_files(source, encoding)
 
-    def texts() -> Iterator[str]:
+    def documents() -> Iterator[Document]:
         for file in files:
-            yield from Reader(str(file), field).file()
+            yield from Reader(str(file), fields, encoding).file()
 
     identity = {"name": os.path.basename(os.path.abspath(source)), **paths.fingerprint(files)}
     with progress.listen(lambda event: None):  # warnings come when the text is read in earnest
-        text_per_byte, has_fields = _check_starts(files, field)
-        if not any(map(str.strip, texts())):
+        text_per_byte, has_fields = _check_starts(files, fields, encoding)
+        if not any(documents()):
             raise _empty(source)
-    return Source(texts, identity, max(1, round(identity["bytes"] * text_per_byte)), has_fields)
+    return Source(documents, identity, max(1, round(identity["bytes"] * text_per_byte)), has_fields)
 
 
-def open_stdin(field: str) -> Source:
+def open_stdin(fields: Fields, encoding: str | None) -> Source:
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("--data - reads standard input, but nothing is piped in. Pipe text, or name a file.")
-    return open_pipe(sys.stdin.buffer, "standard input", field)
+    return open_pipe(sys.stdin.buffer, "standard input", fields, encoding)
 
 
-def open_pipe(pipe: IO[bytes], name: str, field: str) -> Source:
+def open_pipe(pipe: IO[bytes], name: str, fields: Fields, encoding: str | None) -> Source:
     """Standard input, or a named pipe such as the shell makes for <(command)."""
     stream = streams.Stream(pipe, _HASHED_BYTES)
     identity = {"name": "-", "xxh3": xxhash.xxh3_64_hexdigest(stream.peek())}
-    reader = Reader(name, field)
-    rest = filter(str.strip, reader.stream(stream))
-    start = streams.take(rest, _CHECKED_CHARACTERS // 4)
+    reader = Reader(name, fields, encoding)
+    rest = reader.stream(stream)
+    start = streams.take(rest, _CHECKED_BYTES // 4, _size)
     if not start:
         raise _empty(name)
     unread = [chain(start, rest)]
 
-    def texts() -> Iterator[str]:
+    def documents() -> Iterator[Document]:
         if not unread:
             raise InputError(f"The text from {name} can be read only once. Save it to a file, and name that.")
         return unread.pop()
 
-    return Source(texts, identity, None, reader.has_fields, piped=True)
+    return Source(documents, identity, None, reader.has_fields, piped=True)
 
 
-def _without_binaries(files: list[Path], source: str) -> list[Path]:
-    skipped = dict.fromkeys(filter(is_foreign, files))
+def _text_files(source: str, encoding: str | None) -> list[Path]:
+    files = paths.expand(source)
+    if saved := next((file.parent for file in files if file.name == "state.json" and is_saved(file.parent)), None):
+        raise InputError(f"{source} holds {saved}, a data set from save_to_disk. Give each such folder its own --data.")
+    skipped = dict.fromkeys(file for file in files if is_foreign(file, encoding))
     if len(skipped) == len(files):
         raise InputError(f"{source} has only binary files. Give text, JSON Lines, CSV or Parquet.")
     if skipped:
@@ -71,7 +78,7 @@ def _without_binaries(files: list[Path], source: str) -> list[Path]:
     return [file for file in files if file not in skipped]
 
 
-def _check_starts(files: list[Path], field: str) -> tuple[float, bool]:
+def _check_starts(files: list[Path], fields: Fields, encoding: str | None) -> tuple[float, bool]:
     """Read the start of a few files of each format, to meet faults early.
 
     Returns the bytes of text for each byte stored, and whether any file has fields.
@@ -83,11 +90,11 @@ def _check_starts(files: list[Path], field: str) -> tuple[float, bool]:
     for group in by_format.values():
         chosen = paths.evenly(group, _CHECKED_FILES)
         for file in chosen:
-            reader = Reader(str(file), field)
-            with closing(reader.file()) as texts:
-                start = streams.take(texts, _CHECKED_CHARACTERS // len(chosen))
+            reader = Reader(str(file), fields, encoding)
+            with closing(reader.file()) as documents:
+                start = streams.take(documents, _CHECKED_BYTES // len(chosen), _size)
             weight = len(group) / len(chosen)
-            text += weight * sum(len(part.encode()) for part in start) / (reader.share_read or 1)
+            text += weight * sum(map(_size, start)) / (reader.share_read or 1)
             stored += round(weight * file.stat().st_size)
             has_fields |= reader.has_fields
     return text / stored if text else 1.0, has_fields

@@ -1,20 +1,23 @@
 """Cutting running text into documents of bounded size."""
 
 from collections.abc import Iterable, Iterator
-from itertools import dropwhile
+from itertools import chain, pairwise
 
 DOCUMENT_CHARACTERS = 16_000
 
 
-def read_plain(pieces: Iterable[str]) -> Iterator[str]:
-    """The documents of a file, without the blank lines that editors leave at its two ends."""
-    documents = cut(dropwhile(str.isspace, pieces))
-    last = next(documents)
-    for following in documents:
-        yield last
-        last = following
-    end = last.find("\n", len(last.rstrip()))
-    yield last if end < 0 else last[: end + 1]
+def read_plain(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The documents of a file and their first lines, without the blank lines that editors leave at its two ends."""
+    line, pieces = 1, iter(pieces)
+    while (first := next(pieces, "")).isspace():
+        line += first.count("\n")
+    for text, following in pairwise(chain(cut(chain([first], pieces)), [None])):
+        assert text is not None
+        if following is None and (end := text.find("\n", len(text.rstrip()))) >= 0:
+            text = text[: end + 1]
+        if text.strip():
+            yield line, text
+        line += text.count("\n")
 
 
 def cut(pieces: Iterable[str], most: int = DOCUMENT_CHARACTERS) -> Iterator[str]:

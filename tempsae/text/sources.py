@@ -1,5 +1,6 @@
 """The documents that `--data` names, checked before any long work and then read lazily."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,12 +9,10 @@ from typing import Any
 
 from tempsae import progress
 from tempsae.errors import InputError
-from tempsae.text import local
+from tempsae.text import data_sets, local, streams
 from tempsae.text.builtin import open_builtin
-from tempsae.text.hub import open_hub
-from tempsae.text.records import DEFAULT_FIELD
-from tempsae.text.resolved import Source
-from tempsae.text.streams import opened
+from tempsae.text.documents import Document, Source
+from tempsae.text.fields import Fields
 
 BUILTIN_TOKENS = 100_000
 PILE = "hf:monology/pile-uncopyrighted"
@@ -22,9 +21,15 @@ PILE = "hf:monology/pile-uncopyrighted"
 class Text:
     """Several sources, one after another."""
 
-    def __init__(self, sources: Sequence[Source], is_builtin: bool) -> None:
+    def __init__(
+        self, sources: Sequence[Source], options: dict[str, Any], is_builtin: bool, has_messages: bool
+    ) -> None:
         self._sources = sources
+        #: How the sources are read, for an identity.
+        self.options = options
         self.is_builtin = is_builtin
+        #: The start of a source holds conversations.
+        self.has_messages = has_messages
         #: One small JSON entry for each source, which changes when its content does.
         self.identity: list[dict[str, Any]] = [source.identity for source in sources]
         sizes = [source.size for source in sources if source.size is not None]
@@ -35,10 +40,10 @@ class Text:
         #: A source streams from the Hub, and may be too long ever to finish.
         self.endless = any(source.streamed for source in sources)
 
-    def documents(self) -> Iterator[str]:
+    def documents(self) -> Iterator[Document]:
         """The documents that are not blank, always in the same order."""
         for source in self._sources:
-            yield from (text for text in source.texts() if text and not text.isspace())
+            yield from source.documents()
 
 
 def is_local(source: str) -> bool:
@@ -46,30 +51,41 @@ def is_local(source: str) -> bool:
     return not re.fullmatch(r"-|pile|hf:.*|.*://.*", source)
 
 
-def open_text(data: Sequence[str], text_field: str | None = None) -> Text:
+def open_text(
+    data: Sequence[str], text_field: str | None = None, encoding: str | None = None, group_field: str | None = None
+) -> Text:
     """Resolve every source, or with none, the built-in text. A fault near a start raises InputError now."""
     if list(data).count("-") > 1:
         raise InputError("--data - is given twice, but standard input can be read only once. Give it once.")
-    sources = [_open(source, text_field or DEFAULT_FIELD) for source in data] or [open_builtin()]
+    if group_field and not data:
+        raise InputError("The built-in text has no fields for --group-field to name. Give records with --data.")
+    if encoding is not None:
+        streams.check_encoding(encoding)
+    fields = Fields(text_field, group_field)
+    sources = [_open(source, fields, encoding) for source in data] or [open_builtin()]
     if text_field and not any(source.has_fields for source in sources):
         progress.warn(
             f"--text-field {text_field} has no effect, because the text is read as plain text. "
             "If it holds records, give a file that ends in .jsonl, .csv or .parquet."
         )
-    return Text(sources, is_builtin=not data)
+    given = {"encoding": encoding and codecs.lookup(encoding).name, "group_field": group_field}
+    options = {"text_field": text_field} | {name: value for name, value in given.items() if value}
+    return Text(sources, options, is_builtin=not data, has_messages=fields.has_messages)
 
 
-def _open(source: str, field: str) -> Source:
+def _open(source: str, fields: Fields, encoding: str | None) -> Source:
     if source == "-":
-        return local.open_stdin(field)
+        return local.open_stdin(fields, encoding)
     if source == "pile":
         if os.path.exists(source):
             progress.warn(f"--data pile means {PILE}. For the file or folder of that name, write ./pile.")
-        return open_hub(PILE, field)
-    if source.startswith("hf:"):
-        return open_hub(source, field)
+        source = PILE
+    if (streamed := source.startswith("hf:")) or data_sets.is_saved(Path(source)):
+        if encoding:
+            progress.warn(f"--encoding has no effect on {source}, which `datasets` decodes.")
+        return (data_sets.open_streamed if streamed else data_sets.open_saved)(source, fields)
     if "://" in source:
         raise InputError("--data does not fetch URLs. Download the file, or name a Hub data set as hf:NAME.")
     if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
-        return local.open_pipe(opened(Path(source)), source, field)
-    return local.open_files(source, field)
+        return local.open_pipe(streams.opened(Path(source)), source, fields, encoding)
+    return local.open_files(source, fields, encoding)

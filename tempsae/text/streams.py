@@ -3,13 +3,12 @@
 import gzip
 import io
 import json
-import shlex
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tempsae.errors import InputError
 
@@ -17,6 +16,8 @@ if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+T = TypeVar("T")
 
 BLOCK = 1 << 14
 
@@ -60,50 +61,51 @@ def decompressed(file: io.BufferedReader, name: str) -> Iterator[Stream]:
         raise InputError(f"{name} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
-def is_binary(head: bytes) -> bool:
+def check_encoding(name: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise InputError(f"--encoding {name} is not a text encoding. Give one such as cp1252 or utf-16-le.") from None
+
+
+def is_binary(head: bytes, encoding: str | None) -> bool:
     """Whether the first bytes of a file are something other than text."""
-    if json.detect_encoding(head) in ("utf-16", "utf-32"):  # so named only with a byte-order mark
+    if encoding:
+        head = head.decode(encoding, "replace").encode(errors="replace")
+    elif json.detect_encoding(head) in ("utf-16", "utf-32"):  # so named only with a byte-order mark
         return False
     head = head[:4096]
     controls = len(head) - len(head.translate(None, _CONTROLS))
     return controls > max(1, len(head) / 50) or b"\0" in head[:4] or head.startswith(b"%PDF-")
 
 
-def lines(stream: Stream, name: str) -> Iterator[str]:
+def lines(stream: Stream, name: str, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> Iterator[str]:
     """The lines, with every kind of line end as LF. A long line comes in several pieces."""
-    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()))
+    text = io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek()))
     line = 1
     try:
-        while piece := text.readline(BLOCK):
+        piece = text.readline(BLOCK)
+        piece = piece.removeprefix("\ufeff") if encoding else piece
+        while piece:
             line += piece[-1] == "\n"
             yield piece
+            piece = text.readline(BLOCK)
     except UnicodeDecodeError as error:
         line += error.object[: error.start].count(b"\n")
-        raise InputError(
-            f"{name}, line {line}: byte 0x{error.object[error.start]:02X} is not valid "
-            f"{error.encoding.upper()}. Unless the file is damaged, convert it from the encoding that it was "
-            f"saved in, for example: {iconv('WINDOWS-1252', name)}"
-        ) from error
+        byte, shown = error.object[error.start], (encoding or error.encoding).upper()
+        raise InputError(f"{name}, line {line}: byte 0x{byte:02X} is not valid {shown}. {remedy}") from error
+    except UnicodeError as error:
+        raise InputError(f"{name} cannot be decoded: {error}. {remedy}") from error
     finally:
         if not stream.closed:
             text.detach()
 
 
-def iconv(encoding: str, name: str) -> str:
-    """The command that turns a source into UTF-8."""
-    command = f"iconv -f {encoding} -t UTF-8"
-    if name == "standard input":
-        return f"... | {command} | tempsae ..."
-    unpack = "zstdcat" if name.endswith(".zst") else "gzip -dc" if name.endswith(".gz") else None
-    quoted = shlex.quote(name)
-    return f"{unpack} {quoted} | {command} > NEW_FILE" if unpack else f"{command} {quoted} > NEW_FILE"
-
-
-def take(parts: Iterable[str], characters: int) -> list[str]:
-    """The next whole parts, until they hold this many characters."""
+def take(parts: Iterable[T], enough: int, size: Callable[[Any], int] = len) -> list[T]:
+    """The next whole parts, until their sizes add up to `enough`."""
     taken = []
     for part in parts:
         taken.append(part)
-        if (characters := characters - len(part)) <= 0:
+        if (enough := enough - size(part)) <= 0:
             break
     return taken

@@ -14,7 +14,7 @@ from tempsae.text.streams import take
 _TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, where a comma is part of the text
-_FENCE = "```"
+FENCE = "```"
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
@@ -44,10 +44,10 @@ def read_table(pieces: Iterator[str], field: str, name: str) -> records.Records:
     above, below = start[: header.line - 1], start[header.line :]
     if any(_has_content(line) and not line.startswith("sep=") for line in above):
         progress.warn(f"{name}: line {header.line} is the header, so what is above it is skipped.")
-    fenced = any(line.startswith(_FENCE) for line in above)  # as when copied from Markdown
+    fenced = any(line.startswith(FENCE) for line in above)  # as when copied from Markdown
     spaced = header.delimiter + " " in start[header.line - 1]
     for where, row in rows(chain(below, lines), header, name, spaced, _is_quoted(below, header)):
-        if fenced and _names(row) == [_FENCE]:
+        if fenced and _names(row) == [FENCE]:
             continue
         if len(row) < len(header.names):
             raise _wrong_width(row, header, where)

@@ -1,5 +1,8 @@
 """Labels files, as people and spreadsheets save them."""
 
+import gzip
+import json
+
 import pytest
 
 from tempsae.errors import InputError
@@ -19,6 +22,7 @@ def read(tmp_path, name, content):
         ("a.yaml", "3: no\n'010': naïve, 1.10\n4:\n"),
         ("a.csv", 'id,label\n3,no\n10,"naïve, 1.10"\n4,\n'),
         ("a.csv", "\ufeffMy labels\r\n\r\nNote; Label; ID\r\nx;no;3\r\n;;\r\n;naïve, 1.10;10.0\r\n"),
+        ("a.csv", '```csv\nid,label\n3,no\n10,"naïve, 1.10"\n```\n'),
         ("a.tsv", "id\tlabel\n3\tno\n10\tnaïve, 1.10\n".encode("utf-16")),
     ],
 )
@@ -54,3 +58,44 @@ def test_a_missing_file_is_refused_and_an_empty_one_warns(tmp_path):
         read_labels(tmp_path / "a.csv", 20)
     with pytest.warns(UserWarning, match="holds no labels"):
         assert read(tmp_path, "a.yaml", "") == {}
+
+
+def dump(*explanations, layer="12-res"):
+    records = [
+        {"id": "c" * 25, "modelId": "tiny", "layer": layer, "index": index, "description": text, "embedding": [0.5]}
+        for index, text in explanations
+    ]
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+DUMP = dump(("3", " "), ("3", " no "), (10, "naïve"), ("3", "another"), ("10", "another"), ("4", None))
+OTHER_LAYER = dump(("3", "wrong"), ("5", "wrong"), ("999", "wrong"), layer="13-res")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", DUMP),
+        ("a.jsonl.gz", gzip.compress(DUMP.encode())),
+        ("a.json", DUMP),
+        ("a.json", json.dumps([json.loads(line) for line in DUMP.splitlines()], indent=2)),
+    ],
+)
+def test_a_neuronpedia_dump_gives_each_features_first_explanation(tmp_path, name, content):
+    with pytest.warns(UserWarning, match="explains 'tiny/12-res'.*check that it uses that one"):
+        assert read(tmp_path, name, content) == {3: "no", 10: "naïve"}
+
+
+def test_a_dump_never_labels_another_saes_features(tmp_path):
+    (tmp_path / "batch-0.jsonl").write_text(OTHER_LAYER)
+    (tmp_path / "batch-1.jsonl.gz").write_bytes(gzip.compress(DUMP.encode()))
+    with pytest.warns(UserWarning, match="Only the explanations of 'tiny/12-res' are used"):
+        assert read_labels(tmp_path, 20, "tiny/12-res") == {3: "no", 10: "naïve"}
+    with pytest.raises(InputError, match="mixes the explanations of 2 SAEs: 'tiny/13-res', 'tiny/12-res'"):
+        read_labels(tmp_path, 20)
+    with pytest.raises(InputError, match="explains 'tiny/12-res', but this run's SAE is 'large/12-res'"):
+        read_labels(tmp_path / "batch-1.jsonl.gz", 20, "large/12-res")
+    with pytest.raises(InputError, match="line 3: '999' is not a feature"):
+        read_labels(tmp_path / "batch-0.jsonl", 20, "tiny/13-res")
+    with pytest.raises(InputError, match=r"line 1: .*lacks modelId, layer, index, description"):
+        read(tmp_path, "own.jsonl", '{"id": 3, "label": "x"}')

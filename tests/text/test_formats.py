@@ -28,9 +28,9 @@ ONE_COLUMN = 'text\nCafé, at last\n"She said ""no""; he left"\n"Two\nlines"\n'
 PROSE = "Café, at last.\n\nTwo\nlines\n"
 
 
-def parquet(**columns):
+def parquet(rows_in_group=2, **columns):
     file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table(columns), file, row_group_size=2)
+    pyarrow.parquet.write_table(pyarrow.table(columns), file, row_group_size=rows_in_group)
     return file.getvalue()
 
 
@@ -45,7 +45,10 @@ def save(tmp_path):
 
 @pytest.fixture
 def read(save):
-    return lambda name, content, field=None: list(open_text(save(name, content), field).documents())
+    def read(name, content, field=None, encoding=None):
+        return [document.content for document in open_text(save(name, content), field, encoding).documents()]
+
+    return read
 
 
 SAVED_AS = {
@@ -68,6 +71,26 @@ def test_how_a_file_is_saved_changes_nothing(read, saved_as):
     assert read("a.txt", saved_as(PROSE)) == [PROSE]
     assert read("a.jsonl", saved_as(JSONL)) == TEXTS
     assert read("a.csv", saved_as(CSV)) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "utf-16-le", "utf-16", "cp037", "utf-8"])
+def test_a_named_encoding_is_used(read, tmp_path, encoding):
+    for name, content, texts in [("a.txt", PROSE, [PROSE]), ("b.jsonl", JSONL, TEXTS), ("c.csv.gz", CSV, TEXTS)]:
+        marked = "\ufeff" * (encoding == "utf-8") + content
+        saved = gzip.compress(marked.encode(encoding)) if name.endswith(".gz") else marked.encode(encoding)
+        assert read(name, saved, encoding=encoding) == texts
+    assert len(list(open_text([str(tmp_path)], encoding=encoding).documents())) == 7
+
+
+def test_a_wrong_encoding_is_refused(read):
+    for encoding, message in [
+        ("ansi-ish", "not a text encoding"),
+        ("hex", "not a text encoding"),
+        ("cp1252", "line 2: byte 0x81 is not valid CP1252"),
+        ("utf-16", "a.txt.*--encoding"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read("a.txt", b"one\n\x81 two\n", encoding=encoding)
 
 
 LAYOUTS = {
@@ -139,9 +162,9 @@ def test_lone_surrogates_are_replaced_and_pairs_are_kept(read):
 
 MANY = '{"text": "filler"}\n' * 3000
 REFUSALS = {
-    "1252.txt": (b"plain\n" * 5000 + b"caf\xe9 au lait\n", "line 5001: byte 0xE9.*iconv -f WINDOWS-1252"),
-    "1252.csv.gz": (gzip.compress(CSV.encode("cp1252")), "line 2: byte 0xE9.*gzip -dc .* iconv"),
-    "no-bom.txt": (PROSE.encode("utf-16-le"), "binary data.*iconv -f UTF-16LE"),
+    "1252.txt": (b"plain\n" * 5000 + b"caf\xe9 au lait\n", "line 5001: byte 0xE9.*--encoding cp1252"),
+    "1252.csv.gz": (gzip.compress(CSV.encode("cp1252")), "line 2: byte 0xE9.*--encoding cp1252"),
+    "no-bom.txt": (PROSE.encode("utf-16-le"), "binary data.*--encoding utf-16-le"),
     "image.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
     "empty.txt": ("", "is empty or blank"),
     "blank.jsonl": ('{"text": null}\n', "is empty or blank"),
@@ -154,6 +177,12 @@ REFUSALS = {
     "twice.csv": ("Text,TEXT\na,b\n", "line 1: 'Text' and 'TEXT' could each"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1: 'text' and 'text' could each"),
     "list.jsonl": (JSONL + '{"text": ["a"]}', r"line 4: the field 'text' holds \['a'\]"),
+    "labels.jsonl": ('{"text": [true, false]}', "not a string, a list of chat messages or a list of token ids"),
+    "batch.jsonl": ('{"text": [[1, 2]]}', "not a string, a list of chat messages or a list of token ids"),
+    "mask.jsonl": ('{"text": [1, 2], "attention_mask": [1]}', "line 1: attention_mask does not have one entry"),
+    "speaker.jsonl": ('{"text": [{"speaker": "A", "says": "hi"}]}', "line 1: .*not a chat message"),
+    "no-content.jsonl": ('{"text": [{"role": "user", "text": "hi"}]}', "line 1: .*not a chat message"),
+    "image.jsonl": ('{"text": [{"role": "user", "content": [{"type": "image"}]}]}', "not a chat message of text"),
     "number.parquet": (parquet(text=[7]), "row 1: the field 'text' holds 7"),
     "broken.jsonl": (MANY + '{"text": "a"\n' + MANY, "line 3001: .*not valid JSON"),
     "cut.jsonl": (JSONL[:-5], "line 3: .*not valid JSON"),
@@ -220,7 +249,7 @@ def test_200_megabytes_are_read_in_bounded_memory(tmp_path, unit):
         file.writelines(unit for _ in range(200_000))
     tracemalloc.start()
     try:
-        assert sum(map(len, open_text([str(path)], None).documents())) == 200_000_000
+        assert sum(document.size for document in open_text([str(path)]).documents()) == 200_000_000
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()

@@ -8,12 +8,11 @@ import platform
 import shutil
 import subprocess
 import sys
-from itertools import islice
 from types import SimpleNamespace
 
 import pytest
 
-from tempsae import InputError, TempsaeError
+from tempsae import InputError
 from tempsae.artifacts.folders import STORE, write_manifest
 from tempsae.text import paths
 from tempsae.text.sources import open_text
@@ -28,8 +27,12 @@ def write(folder, files):
     return folder
 
 
+def contents(text):
+    return [document.content for document in text.documents()]
+
+
 def documents(*data, field=None):
-    return list(open_text([str(source) for source in data], field).documents())
+    return contents(open_text([str(source) for source in data], field))
 
 
 def identity(source):
@@ -46,7 +49,7 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path):
     (tmp_path / "b/loop").symlink_to(tmp_path)
     with pytest.warns(UserWarning, match="Skipped 2 binary files.*a.png, paper.pdf") as warnings:
         text = open_text([str(tmp_path)], None)
-        assert list(text.documents()) == list(text.documents()) == list("1234")
+        assert contents(text) == contents(text) == list("1234")
     assert len(warnings) == 1
     assert not (text.is_builtin or text.from_stdin or text.endless)
 
@@ -120,13 +123,13 @@ def test_standard_input_loses_nothing_to_the_peek(monkeypatch):
     text = open_text(["-"], None)
     assert text.from_stdin and text.size is None
     assert sys.stdin.buffer.tell() < 1_500_000
-    assert list(text.documents()) == texts
+    assert contents(text) == texts
     with pytest.raises(InputError, match="only once"):
-        list(text.documents())
+        contents(text)
 
     pipe_in(monkeypatch, gzip.compress(b"plain\r\ntext"))
     other = open_text(["-"], None)
-    assert list(other.documents()) == ["plain\ntext"]
+    assert contents(other) == ["plain\ntext"]
     assert other.identity != text.identity
 
 
@@ -148,12 +151,12 @@ def test_process_substitution_is_read_as_a_pipe():
     os.close(writing)
     text = open_text([f"/dev/fd/{reading}"], None)
     os.close(reading)
-    assert text.from_stdin and list(text.documents()) == ["a", "b"]
+    assert text.from_stdin and contents(text) == ["a", "b"]
 
 
 def test_builtin_text_is_a_large_and_even_mix():
     text = open_text([], None)
-    found = list(text.documents())
+    found = contents(text)
     assert text.is_builtin and text.identity[0]["python"] == platform.python_version()
     assert len(set(found)) == len(found) and sum(map(len, found)) > 7_000_000
     assert all(1000 <= len(document) <= 3000 for document in found)
@@ -196,7 +199,7 @@ def data_set(tmp_path, monkeypatch):
 def test_a_data_set_streams_by_config_and_split(data_set):
     text = open_text([f"hf:{data_set}:en"], None)
     assert text.endless and text.size is None and str(data_set) not in json.dumps(text.identity)
-    assert list(text.documents()) == list(text.documents()) == ["a", "b"]
+    assert contents(text) == contents(text) == ["a", "b"]
     assert documents(f"hf:{data_set}:en:test") == ["c"]
     assert documents(f"hf:{data_set}:fr") == ["d"]
     for ending, field, message in [
@@ -206,6 +209,30 @@ def test_a_data_set_streams_by_config_and_split(data_set):
     ]:
         with pytest.raises(InputError, match=message):
             documents(f"hf:{data_set}{ending}", field=field)
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_saved_data_set_gives_its_train_split(tmp_path):
+    import datasets
+
+    train = datasets.Dataset.from_dict({"id": [0, 1, 2, 3], "Text": ["c", None, "b", "a"]}).select([3, 2, 1, 0])
+    train.with_format("numpy", columns=["id"]).save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.DatasetDict(test=train.select([0]), train=train).save_to_disk(tmp_path / "splits")
+    before = identity(tmp_path / "one")
+    datasets.load_from_disk(tmp_path / "one").map(lambda row: {"Text": "changed"})  # leaves a cache file there
+    assert identity(tmp_path / "one") == before != identity(tmp_path / "splits/test")
+    for source in ("{}/one", "{}/splits", "hf:{}/one", "hf:{}/splits"):
+        assert documents(source.format(tmp_path)) == ["a", "b", "c"]
+    assert documents(tmp_path / "splits/test") == documents(f"hf:{tmp_path}/splits::test") == ["a"]
+    text = open_text([str(tmp_path / "one")], group_field="id")
+    assert not text.endless and [document.group for document in text.documents()] == ["3", "2", "0"]
+
+    with pytest.raises(InputError, match="one, a data set from save_to_disk"):
+        documents(tmp_path)
+    last = max((tmp_path / "one").glob("data-*.arrow"))
+    last.write_bytes(last.read_bytes()[:-40])
+    with pytest.raises(InputError, match="Save or copy the folder again"):
+        documents(tmp_path / "one")
 
 
 def answer_with(monkeypatch, error=None):
@@ -234,28 +261,3 @@ def test_hub_failures_name_the_remedy_and_no_secret(monkeypatch):
         with pytest.raises(InputError, match=message) as caught:
             open_text(["hf:owner/name"], None)
         assert token not in str(caught.value) and "secret" not in str(caught.value)
-
-
-def test_the_pile_is_pinned_and_a_broken_stream_is_not_the_users_fault(monkeypatch):
-    class Stream:
-        column_names = ("text", "meta")
-
-        def select_columns(self, names):
-            return self
-
-        def __iter__(self):
-            yield {"text": "first"}
-            raise ConnectionError("reset")
-
-    def load_dataset(name, config, streaming, revision):
-        assert (name, revision, streaming) == ("monology/pile-uncopyrighted", "abc", True)
-        return {"test": None, "train": Stream()}
-
-    answer_with(monkeypatch)
-    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
-    text = open_text(["pile"], None)
-    assert text.identity[0]["revision"] == "abc"
-    assert list(islice(text.documents(), 1)) == ["first"]
-    with pytest.raises(TempsaeError, match="broke off: reset") as caught:
-        list(text.documents())
-    assert not isinstance(caught.value, InputError)

@@ -1,0 +1,93 @@
+"""Sources read through `datasets`: hf:NAME[:CONFIG[:SPLIT]], and folders from `save_to_disk`."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tempsae import progress
+from tempsae.errors import InputError, TempsaeError
+from tempsae.text import hub, paths, records
+from tempsae.text.documents import Document, Source
+from tempsae.text.fields import Fields
+from tempsae.text.plain import cut
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder."""
+    one_split = os.path.isfile(folder / "state.json") and os.path.isfile(folder / "dataset_info.json")
+    return one_split or os.path.isfile(folder / "dataset_dict.json")
+
+
+def open_saved(source: str, fields: Fields) -> Source:
+    dataset, split = _open(source, source, None, None, None, fields)
+    files = [Path(file["filename"]) for file in dataset.cache_files]
+    identity = {"name": os.path.basename(os.path.abspath(source)), "split": split, **paths.fingerprint(files)}
+    size = dataset.data.column(dataset.column_names[0]).nbytes
+    return Source(lambda: _documents(dataset, fields, source), identity, size, True)
+
+
+def open_streamed(source: str, fields: Fields) -> Source:
+    parts = re.fullmatch(r"hf:(?!//)([^:]+)(?::([^:]*))?(?::([^:]*))?", source)
+    if not parts:
+        raise InputError("Name a Hub data set as hf:NAME, hf:NAME:CONFIG or hf:NAME:CONFIG:SPLIT.")
+    name, config = parts[1], parts[2] or None
+    if os.path.isdir(name):
+        revision = None
+        identity = {"name": f"hf:{os.path.basename(os.path.abspath(name))}", **paths.fingerprint(paths.expand(name))}
+    else:
+        revision = hub.revision(name)
+        identity = {"name": f"hf:{name}", "revision": revision}
+    dataset, split = _open(source, name, config, parts[3], revision, fields)
+    identity |= {"config": config, "split": split}
+    return Source(lambda: _documents(hub.resumed(dataset, name), fields, source), identity, None, True, streamed=True)
+
+
+def _open(
+    source: str, name: str, config: str | None, split: str | None, revision: str | None, fields: Fields
+) -> tuple[Any, str]:
+    """The wanted columns of one split, whose start has been checked, and that split's name."""
+    import datasets
+
+    def load() -> tuple[Any, str]:
+        if is_saved(Path(name)):
+            splits = datasets.load_from_disk(os.path.abspath(name)).with_format(None)
+            splits = splits if isinstance(splits, dict) else {"train": splits}
+        else:
+            splits = datasets.load_dataset(name, config, streaming=True, revision=revision)
+        chosen = split or (str(next(iter(splits))) if len(splits) == 1 else "train")
+        if chosen not in splits:
+            spelling = f"hf:{name}:{config or ''}:SPLIT" if source != name else os.path.join(name, "SPLIT")
+            raise InputError(
+                f"{source} has no split {chosen!r}. The splits are: {', '.join(map(str, splits))}. "
+                f"Name one as {spelling}."
+            )
+        dataset = splits[chosen]
+        names = dataset.column_names or next(iter(dataset), {fields.text: None})
+        dataset = dataset.select_columns(fields.columns(list(names), source))
+        with progress.listen(lambda event: None):  # warnings come when the text is read in earnest
+            start = next(_documents(dataset, fields, source), None)
+        if not start:
+            raise InputError(f"There is no text in the field {fields.text!r} of {source}. Name another source.")
+        return dataset, chosen
+
+    try:
+        return hub.patiently(load, source)
+    except TempsaeError:
+        raise
+    except Exception as error:  # `datasets` passes on whatever its loaders and file systems raise
+        remedy = "To choose a config or a split, write hf:NAME:CONFIG:SPLIT. Local files also work as --data."
+        if is_saved(Path(name)):
+            remedy = "Save or copy the folder again."
+        raise hub.refusal(error, name) or InputError(f"Cannot read {source}: {hub.reason(error)} {remedy}") from error
+
+
+def _documents(rows: Iterable[dict[str, Any]], fields: Fields, source: str) -> Iterator[Document]:
+    for document in fields.documents((f"{source}, row {number}", row) for number, row in enumerate(rows, 1)):
+        # Nobody can mend a record on the Hub, so one over the limit is cut rather than refused.
+        if isinstance(document.content, str) and len(document.content) > records.RECORD_CHARACTERS:
+            yield from (replace(document, content=part) for part in cut([document.content]) if part.strip())
+        else:
+            yield document

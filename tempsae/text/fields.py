@@ -1,0 +1,134 @@
+"""From records to documents: the text field holds a string, chat messages or token ids, and another the group."""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tempsae import progress
+from tempsae.errors import InputError
+from tempsae.text.documents import Document, Messages
+from tempsae.text.records import Records, choose, matches, value_of
+
+MOST_GROUPS = 1000
+NO_GROUP = "(none)"
+
+_GROUP_CHARACTERS = 200
+_MASK = "attention_mask"
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_LIST_AS_TEXT = re.compile(r"""\[\s*(\d+[,\s]+){3}|\[\s*\{\s*["'](role|content|from)["']\s*:""")
+
+
+class Fields:
+    """The fields to read. One serves all of a command's sources, and remembers what it has met in them."""
+
+    def __init__(self, text: str | None, group: str | None) -> None:
+        self.text, self.group = text or "text", group
+        self.has_messages = False
+        self._groups: set[str] = set()
+
+    def columns(self, names: Collection[str], where: str) -> list[str]:
+        """The columns of a table that `documents` needs."""
+        wanted = [choose(self.text, names, where)]
+        if self.group:
+            wanted.append(_next_name(self.group, names, where)[0])
+        return list(dict.fromkeys(wanted + [_MASK] * (_MASK in names)))
+
+    def documents(self, records: Records) -> Iterator[Document]:
+        """One for each record whose text is not null or blank."""
+        self._warned: set[str] = set()
+        for where, record in records:
+            if content := self._content(record, where):
+                yield Document(content, where, self._group(self.group, record, where) if self.group else None)
+
+    def _content(self, record: dict[str, Any], where: str) -> str | Messages | list[int] | None:
+        value = value_of(record, choose(self.text, record, where), where)
+        if _is_null(value) or value == []:
+            return None
+        if isinstance(value, str):
+            if _LIST_AS_TEXT.match(value):
+                self._warn(
+                    where,
+                    "this looks like a list, but it is a string, and is read as text. Keep messages and "
+                    "token ids as lists, in JSON Lines or Parquet.",
+                )
+            return self._whole_characters(value, where) if value.strip() else None
+        if isinstance(value, list) and all(type(item) is int for item in value):
+            return _without_padding(value, record.get(_MASK), where)
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            self.has_messages = True
+            return [self._message(item, where) for item in value]
+        raise InputError(
+            f"{where}: the field {self.text!r} holds {value!r:.60}, which is not a string, a list of chat messages or "
+            "a list of token ids. Name another field with --text-field, or correct the record."
+        )
+
+    def _message(self, item: dict[str, Any], where: str) -> dict[str, Any]:
+        """A role and a string, since a template prints anything else as Python would, or leaves it out."""
+        message = {key: value for key, value in item.items() if value is not None}  # Arrow fills gaps with null
+        if isinstance(speaker := message.get("from"), str) and "value" in message:
+            message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message["value"]}
+        content = message.get("content", "" if "content" in item or "tool_calls" in message else None)
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "".join(part["text"] for part in content)
+        if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+            raise InputError(
+                f"{where}: {item!r:.80} is not a chat message of text. "
+                'Write each as {"role": "user", "content": "..."}, or name another field with --text-field.'
+            )
+        return message | {"content": self._whole_characters(content, where)}
+
+    def _whole_characters(self, text: str, where: str) -> str:
+        text, halves = (text, 0) if text.isascii() else _SURROGATE.subn("\ufffd", text)
+        if halves:
+            self._warn(where, "half a character (a lone surrogate) is read as U+FFFD, here and below.")
+        return text
+
+    def _group(self, path: str, value: Any, where: str) -> str:
+        while path and not _is_null(value):
+            name, path = _next_name(path, value if isinstance(value, dict) else (), where, self.group)
+            value = value_of(value, name, where)
+        if isinstance(value, bool):
+            value = str(value).lower()
+        elif isinstance(value, float) and value.is_integer():  # pandas saves 3 as 3.0 once its column has a gap
+            value = int(value)
+        group = "" if _is_null(value) else self._whole_characters(str(value).strip(), where)
+        if isinstance(value, dict | list) or len(group) > _GROUP_CHARACTERS:
+            inner = f", such as {self.group}.{next(iter(value))}" if isinstance(value, dict) and value else ""
+            raise InputError(
+                f"{where}: the field {self.group!r} holds {value!r:.60}, which does not name a group. "
+                f"Give --group-field a field with one short value{inner}."
+            )
+        if not group:
+            self._warn(where, f"{self.group!r} is empty. Such documents form the group {NO_GROUP}.")
+        self._groups.add(group := group or NO_GROUP)
+        if len(self._groups) > MOST_GROUPS:
+            raise InputError(
+                f"{where}: the field {self.group!r} has over {MOST_GROUPS:,} different values, too many for groups. "
+                "Give --group-field a field that many documents share, such as a domain or a language."
+            )
+        return group
+
+    def _warn(self, where: str, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            progress.warn(f"{where}: {message}")
+
+
+def _next_name(path: str, names: Collection[str], where: str, whole: str | None = None) -> tuple[str, str]:
+    """The first name on a dotted path, and the rest. A name may itself hold dots, as in a flattened table."""
+    first, _, rest = (path, "", "") if matches(path, names) else path.partition(".")
+    return choose(first, names, where, "group", whole or path), rest
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for null
+
+
+def _without_padding(ids: list[int], mask: Any, where: str) -> list[int]:
+    if mask is None:
+        return ids
+    if not isinstance(mask, list) or len(mask) != len(ids):
+        raise InputError(f"{where}: {_MASK} does not have one entry for each of the {len(ids)} ids. Correct it.")
+    return [token for token, kept in zip(ids, mask, strict=True) if kept]
