@@ -143,7 +143,7 @@ def _conflict(steps: dict[str, Any]) -> str | None:
     if getattr(steps[reader], "from_array", None) and (textual := {"probe", "intervene"} & set(steps)):
         return f"{min(textual)} needs text, and extract.from_array has none. Leave that step out."
     for step in ("report", "export"):
-        if step in steps and steps[step].labels and not os.path.isfile(steps[step].labels):
+        if step in steps and steps[step].labels and not os.path.exists(steps[step].labels):
             return f"{step}.labels is {steps[step].labels}, which is not a file. Correct it, or leave it out."
     return None
 

@@ -20,7 +20,7 @@ Seed = Annotated[int, About("Seeds every random choice.", least=0, most=2**32 - 
 TrustRemoteCode = Annotated[bool, About("Let the model run Python code from its own repository.", incidental=True)]
 Labels = Annotated[
     Location | None,
-    About("A JSON, YAML or CSV file of feature ids and labels, to override the automatic ones."),
+    About("A JSON, YAML or CSV file of ids and labels, or a Neuronpedia dump, to override the automatic labels."),
 ]
 SelectedTop = Annotated[
     int | None, About("Edges of each kind. By default those that aggregate last selected, or 100.", least=1)

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tempsae import progress
 from tempsae.errors import InputError
@@ -58,7 +58,7 @@ def rows(
     lines: Iterator[str], header: Header, name: str, spaced: bool = True, quoted: bool = True
 ) -> Iterator[tuple[str, list[str]]]:
     """The rows below a header, each with its place. Blank ones, and the header again in joined files, are left out."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
     while True:
         where = f"{name}, line {header.line + reader.line_num + 1}"
