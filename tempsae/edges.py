@@ -5,7 +5,10 @@ The fields are also the keys of `--json`. None means "not measured" or "does not
 
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 T = TypeVar("T")
 
@@ -214,8 +217,31 @@ class FeatureCard:
     contexts: list[Context] = field(default_factory=list)  # held out
 
 
+class WithEdges:
+    """A result with `edges` and a `summary()`. It gives a data frame, and prints as a short table."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # a dataclass keeps a repr that it has itself
+
+    def to_frame(self: Any) -> "pd.DataFrame":
+        """A row for each edge, with the columns of the CSV export and its text unescaped."""
+        return _frames().frame(self.edges)
+
+    def __repr__(self: Any) -> str:
+        return _frames().as_text(f"{type(self).__name__}: {self.summary()}", self.edges)
+
+    def _repr_html_(self: Any) -> str:
+        return _frames().as_html(f"{type(self).__name__}: {self.summary()}", self.edges)
+
+
+def _frames() -> Any:
+    from tempsae.reporting import frames
+
+    return frames
+
+
 @dataclass
-class AggregateResult:
+class AggregateResult(WithEdges):
     """What every analysis returns, with its own fields after these."""
 
     path: Path

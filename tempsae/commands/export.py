@@ -1,4 +1,4 @@
-"""`export`: a dictionary for SAELens, or the selected edges for other tools."""
+"""`export`: a dictionary for SAELens, or the selected edges for other tools or a paper."""
 
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -18,25 +18,37 @@ class ExportSettings(SelectionName):
     _: KW_ONLY
     out: Annotated[Location, About("The folder to write into.")]
     format: Annotated[
-        Literal["saelens", "csv", "graphml"], About("A dictionary for SAELens, or the selected edges.")
+        Literal["saelens", "csv", "graphml", "latex", "figures"],
+        About("A dictionary for SAELens, or the selected edges: as data, as LaTeX tables, or as PDF figures."),
     ] = "saelens"
+    top: Annotated[int | None, About("Only the first of the selected edges of each kind.", least=1)] = None
     labels: common.Labels = None
     overwrite: common.Overwrite = False
 
     def check(self) -> None:
         if self.labels and self.format == "saelens":
             raise InputError("SAELens keeps no labels. Leave out --labels, or give --format csv or graphml.")
+        if self.format == "saelens":  # `name` is let through, since a recipe hands it to every step
+            self.refuse_changed(("top",), "with --format saelens, which holds every edge")
 
 
-@command("export", ExportSettings, "runs/gpt2 --out my-sae", "runs/gpt2 --format csv --out edges")
+@command(
+    "export",
+    ExportSettings,
+    "runs/gpt2 --out my-sae",
+    "runs/gpt2 --format csv --out edges",
+    "runs/gpt2 --format latex --top 15 --out paper",
+)
 def export(settings: ExportSettings) -> Written:
-    """Write the dictionary for SAELens, or the edges as CSV or GraphML."""
+    """Write the dictionary for SAELens, or the edges as CSV, GraphML, LaTeX tables or figures."""
     from tempsae.reporting.export import write_edges, write_saelens
     from tempsae.runs.folder import Run
+    from tempsae.runs.saved import Saved
 
     run, out = Run(settings.run), Path(settings.out)
+    saved = Saved.existing(run, settings.name)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, and `export` writes into a folder. Choose another --out.")
     if settings.format == "saelens":
         return Written(write_saelens(run, out, settings.overwrite))
-    return Written(write_edges(run, out, settings.format, settings.labels, settings.overwrite))
+    return Written(write_edges(saved, out, settings.format, settings.labels, settings.top, settings.overwrite))

@@ -123,7 +123,7 @@ def _features(
         feature: probed.get(feature, {})
         | {
             "label": names.label(feature),
-            "automatic": names.automatic.get(feature) if feature in names.given else None,
+            "automatic": names.automatic(feature) if feature in names.given else None,
             "link": names.link(feature),
             "count": int(relations.count[feature]),
             "neighbours": neighbours.get(feature),

@@ -11,6 +11,16 @@ from tempsae.runs.folder import Run, read_log
 from tempsae.runs.manifest import RunManifest
 
 POINTS = 400  # on a curve, at most; a longer log is averaged in equal spans
+TITLES = {
+    "loss": "Loss",
+    "reconstruction": "Reconstruction error",
+    "noise": "L1 of the noise, after B and M",
+    "delayed_l1": "L1 of B",
+    "instantaneous_l1": "L1 of M",
+    "code_l1": "L1 of the codes",
+    "dead_share": "Share of dead features",
+    "lr": "Learning rate",
+}
 
 
 def of_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
@@ -24,7 +34,7 @@ def of_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
             "settings": own,
             "differs": [key for key in own if any(other.get(key) != own[key] for other in settings)],
             "quality": manifest and manifest.quality,
-            "curves": _curves(read_log(path)),
+            "curves": of_run(path),
         }
         for name, path, manifest, own in zip(_names(paths), paths, manifests, settings, strict=True)
     ]
@@ -47,8 +57,8 @@ def _settings(header: folders.Header, manifest: RunManifest | None) -> dict[str,
     return {name: value for name, value in chosen.items() if value is not None and "." not in name}
 
 
-def _curves(entries: list[dict[str, Any]]) -> dict[str, list[float]]:
-    if not entries:
+def of_run(path: Path) -> dict[str, list[float]]:
+    if not (entries := read_log(path)):
         return {}
     names = [name for name in entries[0] if all(name in entry for entry in entries)]
     table = np.array([[entry[name] for name in names] for entry in entries], dtype=float)

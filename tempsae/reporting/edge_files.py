@@ -3,58 +3,46 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
 from typing import Any
 
 import networkx as nx
 
 from tempsae.edges import Edge
+from tempsae.reporting import columns
 from tempsae.reporting.naming import Names
 from tempsae.version import __version__
-
-_FIRST = ("kind", "source", "target", "lag", "source_label", "target_label")
-_EVIDENCE = tuple(field.name for field in fields(Edge) if field.name not in (*_FIRST, "examples"))
-COLUMNS = (*_FIRST, *_EVIDENCE, "example", "source_link", "target_link")
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 # What XML cannot hold, and the carriage return, which its parsers turn into a line feed.
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 
-
-@dataclass(frozen=True)
-class EdgeFormat:
-    content: Callable[[Sequence[Edge], Names], bytes]
-    signature: bytes  # what only a file from here holds
+CSV_SIGNATURE = ",".join(columns.RELEASED[:8]).encode()
+GRAPHML_SIGNATURE = b'<data key="written_by">tempsae '
 
 
 def _row(edge: Edge, names: Names) -> dict[str, Any]:
-    return {name: getattr(edge, name) for name in (*_FIRST, *_EVIDENCE)} | {
-        "example": edge.examples[0].text if edge.examples else None,
-        "source_link": names.link(edge.source),
-        "target_link": names.link(edge.target),
-    }
+    return columns.row(edge) | {"source_link": names.link(edge.source), "target_link": names.link(edge.target)}
 
 
-def _csv(edges: Sequence[Edge], names: Names) -> bytes:
+def as_csv(edges: Sequence[Edge], names: Names) -> bytes:
     def cell(value: Any) -> Any:
         """An apostrophe keeps a spreadsheet from running text as a formula."""
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
-    writer.writerows(map(cell, _row(edge, names).values()) for edge in edges)
+    rows, text = [_row(edge, names) for edge in edges], io.StringIO()
+    writer = csv.DictWriter(text, columns.header(rows))
+    writer.writeheader()
+    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _graphml(edges: Sequence[Edge], names: Names) -> bytes:
+def as_graphml(edges: Sequence[Edge], names: Names) -> bytes:
+    def kept(value: Any) -> Any:
+        return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], value) if isinstance(value, str) else value
+
     def attributes(values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], value) if isinstance(value, str) else value
-            for name, value in values.items()
-            if value is not None
-        }
+        return {kept(name): kept(value) for name, value in values.items() if value not in (None, "")}
 
     graph = nx.MultiDiGraph(written_by=f"tempsae {__version__}")
     for feature in sorted({feature for edge in edges for feature in (edge.source, edge.target)}):
@@ -66,9 +54,3 @@ def _graphml(edges: Sequence[Edge], names: Names) -> bytes:
     content = io.BytesIO()
     nx.write_graphml_xml(graph, content, named_key_ids=True)
     return content.getvalue()
-
-
-FORMATS = {
-    "csv": EdgeFormat(_csv, ",".join((*_FIRST, "weight", "strength")).encode()),
-    "graphml": EdgeFormat(_graphml, b'<data key="written_by">tempsae '),
-}

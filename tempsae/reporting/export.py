@@ -1,4 +1,4 @@
-"""Writing an export: a dictionary for SAELens, or the selected edges for other tools."""
+"""Writing an export: a dictionary for SAELens, or the selected edges for other tools or a paper."""
 
 from pathlib import Path
 
@@ -9,25 +9,53 @@ from tempsae.artifacts import files, folders
 from tempsae.errors import InputError
 from tempsae.evidence.selection import Selection
 from tempsae.registry import analyses
-from tempsae.reporting.edge_files import FORMATS
+from tempsae.reporting import edge_files, latex
 from tempsae.reporting.naming import Names
 from tempsae.runs.folder import RELATIONS, Run
 from tempsae.runs.saved import Saved
 from tempsae.saes import pretrained
 from tempsae.settings.base import Location
 
+# For each format: what only a file from here holds, and the files' names.
+_FILES = {
+    "csv": (edge_files.CSV_SIGNATURE, ("edges.csv",)),
+    "graphml": (edge_files.GRAPHML_SIGNATURE, ("edges.graphml",)),
+    "latex": (latex.SIGNATURE.encode(), ("edges.tex",)),
+    "figures": (b"/Creator (tempsae ", ("graph.pdf", "weights.pdf", "training.pdf")),
+}
 
-def write_edges(run: Run, out: Path, ending: str, labels: Location | None, overwrite: bool) -> Path:
-    path, form = out / f"edges.{ending}", FORMATS[ending]
-    if path.is_file() and not overwrite and form.signature not in path.read_bytes():
-        raise InputError(f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite.")
-    names, saved = Names(run, labels), Saved(run)
-    edges = names.on(saved.joined(Selection.read(saved).edges))
-    files.write_bytes(path, form.content(edges, names))
+
+def write_edges(saved: Saved, out: Path, form: str, labels: Location | None, top: int | None, overwrite: bool) -> Path:
+    """Returns the file, or the folder if the format has several."""
+    signature, own = _FILES[form]
+    for path in (out / name for name in own):
+        if path.is_file() and not overwrite and signature not in path.read_bytes():
+            raise InputError(
+                f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite."
+            )
+    run, chosen = saved.run, Selection.read(saved)
+    names = Names(run, labels)
+    kinds = ([edge for edge in chosen.edges if edge.kind == kind][:top] for kind in ("delayed", "instantaneous"))
+    edges = names.on(saved.joined([edge for kind in kinds for edge in kind]))
+    if form == "figures":
+        from tempsae.reporting import figures
+
+        contents: list[bytes | None] = figures.draw(run, edges)
+    elif form == "latex":
+        contents = [latex.tables(edges, chosen.direction)]
+    else:
+        contents = [(edge_files.as_csv if form == "csv" else edge_files.as_graphml)(edges, names)]
+    for name, content in zip(own, contents, strict=True):
+        if content:
+            files.write_bytes(out / name, content)
+        else:
+            (out / name).unlink(missing_ok=True)  # an earlier one would be taken for this run's
+            progress.note(f"There is nothing to draw in {name}, so it is left out.")
     for name, command in analyses().items():
         if command.saves.evidence and command.saves.suits(run) and (state := saved.state(name)) != "current":
-            progress.note(f"The result of `tempsae {name} {run.path}` is {state}, so it is left out.")
-    return path
+            called = f"tempsae {name} {run.path}" + (f" --name {saved.name}" if saved.name else "")
+            progress.note(f"The result of `{called}` is {state}, so it is left out.")
+    return out / own[0] if len(own) == 1 else out
 
 
 class _Manifest(Struct):

@@ -2,18 +2,21 @@
 
 import csv
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import networkx as nx
 import pytest
 
 import tempsae
+from tempsae.edges import GroupCounts
 from tempsae.errors import InputError
-from tempsae.reporting.edge_files import FORMATS
+from tempsae.reporting.edge_files import as_csv, as_graphml
 from tempsae.reporting.naming import Names
 from tempsae.results import Edge
 from tempsae.runs.folder import Run
+from tests.reporting.records import TESTS
 
+FORMATS = ("csv", "graphml")
 EDGE = Edge("delayed", 1, 2, 3, -0.5, -0.25, support=7, beyond_token=False, verdict="fail")
 
 
@@ -40,7 +43,7 @@ def test_both_files_share_a_folder_with_labels_and_evidence(text_run, tmp_path):
 @pytest.mark.parametrize("label", ["=SUM(A1)", "+1", "-x", "@a", "\t=1", "\r=1", " =1"])
 def test_a_cell_that_looks_like_a_formula_stays_text(trained_text_run, label):
     edge = replace(EDGE, source_label=label, target_label='a=b, "c"\n')
-    (row,) = rows_of(FORMATS["csv"].content([edge], Names(Run(trained_text_run), None)))
+    (row,) = rows_of(as_csv([edge], Names(Run(trained_text_run), None)))
     assert (row["source_label"], row["target_label"], row["weight"]) == (
         f"'{label}",
         edge.target_label,
@@ -52,16 +55,52 @@ def test_graphml_keeps_parallel_edges_any_text_and_links(trained_text_run):
     run = Run(trained_text_run)
     run.manifest.neuronpedia = 'model/20-res"?#'
     edges = [replace(EDGE, source_label="\x1b[0m\0<&>\r\n🙂"), replace(EDGE, kind="instantaneous", lag=0)]
-    graph = nx.parse_graphml(FORMATS["graphml"].content(edges, Names(run, None)).decode(), node_type=int)
+    graph = nx.parse_graphml(as_graphml(edges, Names(run, None)).decode(), node_type=int)
     delayed, instantaneous = graph[1][2].values()
     assert (delayed["lag"], instantaneous["lag"], delayed["beyond_token"]) == (3, 0, False)
     assert delayed["source_label"] == "\\x1b[0m\\x00<&>\\r\n🙂"
     assert graph.nodes[2]["link"] == "https://www.neuronpedia.org/model/20-res%22%3F%23/2"
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_another_programs_file_needs_overwrite(text_run, tmp_path, form):
-    path = tmp_path / f"edges.{form}"
+def test_new_evidence_follows_the_released_columns(trained_text_run):
+    @dataclass
+    class Later(Edge):
+        novelty: float | None = None
+
+    released = (
+        "kind,source,target,lag,source_label,target_label,weight,strength,support,lift,overlap,lift_low,lift_high,"
+        "documents,partial_correlation,beyond_token,recurs,effect,effect_low,effect_high,p_value,verdict,example,"
+        "source_link,target_link,"
+    )
+    groups = {"legal\x1b": GroupCounts(5, 3, 2.5)}
+    rich = Later("delayed", 1, 2, 3, 0.5, 0.25, lag_low=2, lag_high=6, doubts=["a", "b"], groups=groups, tests=TESTS)
+    edges, names = [EDGE, replace(rich, novelty=0.0)], Names(Run(trained_text_run), None)
+    assert as_csv(edges, names).startswith(released.encode()) and as_csv([], names).startswith(released.encode())
+    old, new = rows_of(as_csv(edges, names))
+    assert (old["steer_verdict"], old["patch_verdict"]) == ("fail", "")
+    assert [new[f"{mode}_verdict"] for mode in ("patch", "ablate", "steer")] == ["pass", "inconclusive", "fail"]
+    assert (new["lag_high"], new["doubts"], new["novelty"]) == ("6", "a; b", "0.0")
+    assert (new["group_legal\x1b_lift_within"], new["patch_after_activation"]) == ("2.5", "0.5")
+    found = nx.parse_graphml(as_graphml(edges, names).decode(), node_type=int)[1][2]["e1"]
+    assert (found["patch_effect_share"], found["group_legal\\x1b_support"], found["novelty"]) == (0.75, 5, 0)
+
+
+def test_a_named_selection_is_exported_and_the_run_is_only_read(text_run, tmp_path):
+    edges = tempsae.aggregate(text_run, name="long", min_lag=2, top=3).edges
+    before = {path: path.stat().st_mtime_ns for path in (text_run, *text_run.rglob("*"))}
+    for form in ("saelens", "latex", "graphml", "csv"):
+        path = tempsae.export(text_run, out=tmp_path / "out", format=form, name="long").path
+    assert [int(row["source"]) for row in rows_of(path.read_bytes())] == [edge.source for edge in edges]
+    tempsae.export(text_run, out=tmp_path / "out", format="csv", name="long", top=1)
+    assert [row["kind"] for row in rows_of(path.read_bytes())] == ["delayed", "instantaneous"]
+    assert before == {path: path.stat().st_mtime_ns for path in (text_run, *text_run.rglob("*"))}
+    with pytest.raises(InputError, match="Did you mean 'long'"):
+        tempsae.export(text_run, out=tmp_path, format="csv", name="longg")
+
+
+@pytest.mark.parametrize(("form", "name"), [("csv", "edges.csv"), ("graphml", "edges.graphml"), ("latex", "edges.tex")])
+def test_another_programs_file_needs_overwrite(text_run, tmp_path, form, name):
+    path = tmp_path / name
     path.write_text("source,target\n")
     with pytest.raises(InputError, match="--overwrite"):
         tempsae.export(text_run, out=tmp_path, format=form)

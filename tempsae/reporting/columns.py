@@ -1,0 +1,48 @@
+"""An edge as one flat row, for the CSV, the GraphML and a data frame. The columns follow from its fields."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from tempsae.edges import CausalTest, Edge, Example
+
+# Scripts read these by position, so every later column comes after them.
+RELEASED = (
+    *("kind", "source", "target", "lag", "source_label", "target_label", "weight", "strength", "support", "lift"),
+    *("overlap", "lift_low", "lift_high", "documents", "partial_correlation", "beyond_token", "recurs", "effect"),
+    *("effect_low", "effect_high", "p_value", "verdict", "example", "source_link", "target_link"),
+)
+_NESTED = ("examples", "edited", "groups", "tests")
+
+
+def causal_tests(edge: Edge) -> dict[str, CausalTest]:
+    """By mode. A result that was stored before there were modes is of steering."""
+    return edge.tests or ({edge.mode or "steer": edge.part(CausalTest)} if edge.verdict else {})
+
+
+def row(edge: Any) -> dict[str, Any]:
+    """Of an `Edge`, or of any other dataclass. A nested record gives a column for each of its fields."""
+    values = {field.name: getattr(edge, field.name) for field in fields(edge)}
+    if isinstance(edge, Edge):
+        values = dict.fromkeys(RELEASED) | {name: value for name, value in values.items() if name not in _NESTED}
+        values["example"] = edge.examples[0].text if edge.examples else None
+        for mode, test in causal_tests(edge).items():
+            values[mode] = {name: value for name, value in vars(test).items() if name not in ("mode", "edited")}
+            values[mode] |= vars(test.edited) if test.edited else {}
+        values["group"] = edge.groups
+    return dict(cell for name, value in values.items() for cell in _cells(name, value))
+
+
+def header(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """With no rows, the columns that every edge has."""
+    return list(dict.fromkeys(name for one in rows or [row(Edge("delayed", 0, 0, 1, 0, 0))] for name in one))
+
+
+def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Example):
+        yield from ((name, value.text), (f"{name}_activation", value.target_activation))
+    elif isinstance(value, dict) or is_dataclass(value):
+        for key, inner in (value if isinstance(value, dict) else vars(value)).items():
+            yield from _cells(f"{name}_{key}", inner)
+    else:
+        yield name, "; ".join(map(str, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,151 @@
+"""Vector figures for a paper: the graph, weight by lag, and the training curves."""
+
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import font_manager, style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from tempsae.edges import Edge
+from tempsae.reporting import curves, weights
+from tempsae.reporting.columns import causal_tests
+from tempsae.reporting.spelling import clipped, visible
+from tempsae.runs.folder import Run
+from tempsae.version import __version__
+
+GRAPH_EDGES = 20  # of each kind, at most
+PANELS = 12  # of weight by lag, at most
+_WIDTH = 6.5  # inches
+_FONT = "DejaVu Sans"  # comes with matplotlib
+_STYLE = {
+    "text.parse_math": False,  # a label may hold dollar signs
+    "font.family": _FONT,
+    "font.size": 7,
+    "axes.titlesize": 7.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+}
+_BLUE, _PURPLE = "#2b5fc7", "#8347b8"
+_VERDICTS = {"pass": ("#136f43", "-"), "fail": ("#b5372e", "--"), "inconclusive": ("#9a7100", ":")}
+
+
+def draw(run: Run, edges: Sequence[Edge]) -> list[bytes | None]:
+    """The three PDFs, with None for one that would be empty."""
+    delayed = [edge for edge in edges if edge.lag]
+    kinds = {"Delayed": delayed, "Instantaneous": [edge for edge in edges if not edge.lag]}
+    panels, logged = (delayed or edges)[:PANELS], curves.of_run(run.path)
+    with style.context(["default", _STYLE]):  # whatever the caller has set, such as `text.usetex`
+        return [
+            _pdf(graph({title: own[:GRAPH_EDGES] for title, own in kinds.items() if own})) if edges else None,
+            _pdf(weight_by_lag(panels, weights.by_lag(run.relations, panels))) if edges else None,
+            _pdf(training(logged)) if logged else None,
+        ]
+
+
+def _pdf(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    metadata = {"Creator": f"tempsae {__version__}", "CreationDate": None}
+    figure.savefig(content, format="pdf", metadata=metadata, bbox_inches="tight")
+    return content.getvalue()
+
+
+def _name(feature: int, label: str | None, most: int) -> str:
+    """A character that the font lacks is spelled out, where it would be an empty box."""
+    font = font_manager.get_font(font_manager.findfont(_FONT))
+    shown = visible(label or "", lambda character: character.isprintable() and font.get_char_index(ord(character)) > 0)
+    return f"{clipped(shown, most)} #{feature}".lstrip()
+
+
+def graph(kinds: dict[str, list[Edge]]) -> Figure:
+    """For each kind, sources on the left and targets on the right, with a row for each edge."""
+    heights = [len(edges) + 3 for edges in kinds.values()]
+    figure = Figure(figsize=(_WIDTH, 0.18 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(kinds), squeeze=False, height_ratios=heights)
+    for axes, (title, edges) in zip(panels.flat, kinds.items(), strict=True):
+        _draw_kind(axes, edges)
+        axes.set_title(f"{title} relations" + (", with their lags" if edges[0].lag else ""), fontweight="bold")
+    return figure
+
+
+def _draw_kind(axes: Axes, edges: list[Edge]) -> None:
+    sources = {edge.source: edge.source_label for edge in edges}
+    targets = {edge.target: edge.target_label for edge in edges}
+    edges = sorted(edges, key=lambda edge: list(sources).index(edge.source))
+
+    def middle(end: str, feature: int) -> float:
+        return float(np.mean([row for row, edge in enumerate(edges) if getattr(edge, end) == feature]))
+
+    order = sorted(targets, key=lambda feature: middle("target", feature))
+    left = {feature: middle("source", feature) for feature in sources}
+    right = {feature: (place + 0.5) * len(edges) / len(order) - 0.5 for place, feature in enumerate(order)}
+    for labels, rows, x, side in ((sources, left, -0.02, "right"), (targets, right, 1.03, "left")):
+        for feature, label in labels.items():
+            axes.text(x, rows[feature], _name(feature, label, 30), ha=side, va="center")
+
+    mode = next((one for one in ("patch", "ablate", "steer") if any(one in causal_tests(e) for e in edges)), "")
+    strongest = max(abs(edge.strength) for edge in edges) or 1.0
+    legend = {}
+    for row, edge in enumerate(edges):
+        test = causal_tests(edge).get(mode)
+        colour, dashes = _VERDICTS[test.verdict] if test and test.verdict else (_BLUE if edge.lag else _PURPLE, "-")
+        if mode:
+            legend[f"{mode}: {test.verdict if test else 'untested'}"] = Line2D([], [], color=colour, linestyle=dashes)
+        start, end = left[edge.source], right[edge.target]
+        points = [(0, start), (0.1, start), (0.1, row), (0.25, row), (0.65, row), (0.6, end), (0.98, end)]
+        width, alpha = 0.6 + 1.4 * abs(edge.strength) / strongest, 0.35 if edge.supported is False else 1
+        path = Path(points, [Path.MOVETO, *[Path.CURVE4] * 6])
+        axes.add_patch(PathPatch(path, fill=False, color=colour, linestyle=dashes, linewidth=width, alpha=alpha))
+        axes.plot(0.99, end, marker="|" if edge.weight < 0 else ">", color=colour, markersize=5, alpha=alpha)
+        if edge.lag:
+            box = {"facecolor": "white", "edgecolor": "none", "pad": 0.8}
+            axes.text(0.25, row, edge.lags.replace("-", "\N{EN DASH}"), ha="center", va="center", bbox=box, size=6.5)
+    if any(edge.supported is False for edge in edges):
+        legend["faint: not supported"] = Line2D([], [], color="black", alpha=0.3)
+    if any(edge.weight < 0 for edge in edges):
+        legend["negative"] = Line2D([], [], color="black", marker="|", linestyle="")
+    if legend:
+        axes.legend(legend.values(), legend, loc="lower center", ncols=len(legend), frameon=False, borderpad=0)
+    axes.set(xlim=(-1.1, 2.1), ylim=(len(edges) + 1.2, -0.8))
+    axes.set_axis_off()
+
+
+def weight_by_lag(edges: Sequence[Edge], rows: np.ndarray) -> Figure:
+    """`rows` is [edges, tau + 1]. The lags that an edge's evidence covers are darker."""
+    figure, panels = _grid(len(edges), 1.5)
+    for axes, edge, row in zip(panels, edges, rows, strict=True):
+        for lag, weight in enumerate(row):
+            own = edge.lag_low <= lag <= edge.lag_high
+            axes.bar(lag, weight, color=_BLUE if lag else _PURPLE, alpha=1 if own else 0.35)
+        axes.axhline(0, color="black", linewidth=0.5)
+        names = _name(edge.source, edge.source_label, 20), _name(edge.target, edge.target_label, 20)
+        axes.set_title("\n\N{RIGHTWARDS ARROW} ".join(names), loc="left")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    figure.supxlabel("Lag in tokens (0 is M). Dark bars are the edge's own lags.")
+    figure.supylabel("Weight")
+    return figure
+
+
+def training(logged: dict[str, list[float]]) -> Figure:
+    names = [name for name in curves.TITLES if name in logged]
+    figure, panels = _grid(len(names), 1.5)
+    for axes, name in zip(panels, names, strict=True):
+        axes.plot(logged["tokens"], logged[name], color=_BLUE, linewidth=1, marker="." * (len(logged[name]) == 1))
+        axes.set_title(curves.TITLES[name], loc="left")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.supxlabel("Tokens seen")
+    return figure
+
+
+def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    across = min(count, 3)
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(_WIDTH * across / 3, 0.2 + height * down), layout="constrained")
+    return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]

@@ -1,0 +1,176 @@
+"""The selected edges as booktabs tables. They need no other package, and no font beyond LaTeX's own."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import groupby
+
+from tempsae.edges import Edge
+from tempsae.reporting.columns import causal_tests
+from tempsae.reporting.spelling import visible
+from tempsae.version import __version__
+
+SIGNATURE = "% Written by tempsae "
+_PREAMBLE = r"""
+% \input this file in a document that has \usepackage{booktabs}.
+% \codepoint{HEX}{CHARACTER} sets a character that the font may lack. If yours has them all, define it first as
+% \newcommand{\codepoint}[2]{#2}.
+\providecommand{\codepoint}[2]{%
+  \ifnum0\ifdefined\Uchar\iffontchar\font"#1 1\fi\fi=1 #2\else\allowbreak\mbox{\scriptsize[U+#1]}\allowbreak\fi}
+"""
+
+_SIGNS = {character: "\\" + character for character in "#$%&_{}"} | {
+    character: f"\\{name}{{}}"
+    for character, name in {
+        "\\": "textbackslash",
+        "^": "textasciicircum",
+        "~": "textasciitilde",
+        "<": "textless",
+        ">": "textgreater",
+        "|": "textbar",
+        "\N{EN DASH}": "textendash",
+        "\N{EM DASH}": "textemdash",
+        "\N{LEFT SINGLE QUOTATION MARK}": "textquoteleft",
+        "\N{RIGHT SINGLE QUOTATION MARK}": "textquoteright",
+        "\N{LEFT DOUBLE QUOTATION MARK}": "textquotedblleft",
+        "\N{RIGHT DOUBLE QUOTATION MARK}": "textquotedblright",
+        "\N{HORIZONTAL ELLIPSIS}": "dots",
+        "\N{OPEN BOX}": "textvisiblespace",
+        "'": "textquotesingle",
+        "`": "textasciigrave",
+        "°": "textdegree",
+        "§": "S",
+        **{"ß": "ss", "æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ø": "o", "Ø": "O", "ł": "l", "Ł": "L"},
+    }.items()
+}
+_SIGNS['"'] = r"\texttt{\char34}"  # the default roman font has no straight double quote
+_ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+)
+
+_WIDTHS = {"label": 0.17, "evidence": 0.16, "context": 0.25}  # of the line
+_LINE = 75  # characters across the narrowest page in common use, to guess a row's height
+_PAGE = 40  # lines in one table; the rest continues in another
+_BEFORE, _AFTER = 24, 12  # characters of context
+
+
+def escaped(text: str) -> str:
+    """LaTeX that prints `text`. A control character is spelled out, as in a Python string."""
+    shown = visible(unicodedata.normalize("NFC", text))
+    # A line may break within a long word, since an address or a row of signs would run into the next column.
+    pieces = re.sub(r"\S{9,}", lambda word: "\n".join(re.findall(r".{1,4}", word[0])), shown).split("\n")
+    shown = "\\penalty999{}".join("".join(map(_character, piece)) for piece in pieces)
+    return re.sub(r"([-,])(?=\1)", r"\\mbox{\1}", shown)  # no dash from two hyphens, or quote from two commas
+
+
+def _character(character: str) -> str:
+    if character.isascii() or character in _SIGNS:
+        return _SIGNS.get(character, character)
+    letter, *marks = unicodedata.normalize("NFD", character)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return f"\\codepoint{{{ord(character):04X}}}{{{character}}}"
+
+
+def tables(edges: Sequence[Edge], direction: str) -> bytes:
+    """One table of delayed edges and one of instantaneous edges, each continued as often as it needs."""
+    key = "In each context the source is in bold and the target is underlined."
+    if any(edge.weight < 0 for edge in edges):
+        key += " For a negative edge, the underline is where the target stays silent."
+    captions = {
+        "delayed": f"Time-delayed relations, with their lags in tokens. {key}",
+        "instantaneous": f"Instantaneous relations. {escaped(direction)}",
+    }
+    floats = []
+    for kind, caption in captions.items():
+        for number, page in enumerate(_pages([edge for edge in edges if edge.kind == kind])):
+            title = f"{caption}}}\n\\label{{tab:tempsae-{kind}" if not number else f"More {kind} relations."
+            floats.append(("\\clearpage\n" if number else "") + _table(page, title, kind == "delayed"))
+    return "\n".join([f"{SIGNATURE}{__version__}{_PREAMBLE}", *floats]).encode()
+
+
+def _pages(edges: list[Edge]) -> list[list[Edge]]:
+    pages: list[list[Edge]] = []
+    used = math.inf
+    for edge in edges:
+        cells = [
+            (visible(edge.source_label or ""), "label"),
+            (visible(edge.target_label or ""), "label"),
+            (visible("".join(text for text, _ in _context(edge))), "context"),
+        ]
+        # A character outside ASCII may be printed as its code point.
+        wrapped = (
+            sum(1 if one.isascii() else 12 for one in text) / (_LINE * _WIDTHS[column]) for text, column in cells
+        )
+        evidence = sum(1 + (len(line) > 13) for line in _evidence(edge))
+        lines = 0.5 + math.ceil(max(*wrapped, evidence, 1)) + math.ceil(len(_doubts(edge)) / _LINE)
+        if used + lines > _PAGE:
+            pages.append([])
+            used = 0
+        pages[-1].append(edge)
+        used += lines
+    return pages
+
+
+def _table(edges: list[Edge], title: str, delayed: bool) -> str:
+    label, evidence, context = (f"p{{{width}\\linewidth}}" for width in _WIDTHS.values())
+    heads = ["From", "Explanation", "To", "Explanation", *["Lags"] * delayed, "Evidence", "Context"]
+    rows = []
+    for edge in edges:
+        marked = (f"{opening}{escaped(text)}{'}' * opening.count('{')}" for text, opening in _context(edge))
+        cells = [
+            str(edge.source),
+            "\\raggedright " + escaped(edge.source_label or ""),
+            str(edge.target),
+            "\\raggedright " + escaped(edge.target_label or ""),
+            *[edge.lags.replace("-", "--")] * delayed,
+            "\\raggedright " + "\\par ".join(_evidence(edge)),
+            "\\raggedright " + "".join(marked),
+        ]
+        row = " & ".join(cells) + " \\tabularnewline"
+        if edge.doubts:
+            doubts = f"\\raggedright\\scriptsize\\itshape {escaped(_doubts(edge))}"
+            row += f"\n& \\multicolumn{{{len(heads) - 1}}}{{p{{0.85\\linewidth}}}}{{{doubts}}} \\tabularnewline"
+        rows.append(row)
+    lines = [
+        "\\begin{table}[tp]",
+        f"\\caption{{{title}}}",
+        "\\smallskip\\centering\\footnotesize\\setlength{\\tabcolsep}{2.5pt}",
+        f"\\begin{{tabular}}{{@{{}}r{label}r{label}{'c' * delayed}{evidence}{context}@{{}}}}",
+        "\\toprule",
+        " & ".join(heads) + " \\tabularnewline",
+        "\\midrule",
+        "\n\\addlinespace\n".join(rows),
+        "\\bottomrule",
+        "\\end{tabular}",
+        "\\end{table}\n",
+    ]
+    return "\n".join(lines)
+
+
+def _evidence(edge: Edge) -> list[str]:
+    lines = ["negative"] * (edge.weight < 0)
+    if edge.supported is not None:
+        lines.append("supported" if edge.supported else "not supported")
+    return lines + [f"{mode}: {test.verdict}" for mode, test in causal_tests(edge).items()]
+
+
+def _doubts(edge: Edge) -> str:
+    return "; ".join(doubt.rstrip(".") for doubt in edge.doubts)
+
+
+def _context(edge: Edge) -> list[tuple[str, str]]:
+    """The best passage around the two tokens, in pieces, each with the commands that mark it."""
+    if not edge.examples:
+        return []
+    example = edge.examples[0]
+    spans = {"\\textbf{": example.source_span, "\\underline{": example.target_span}
+    start = max(0, min(span[0] for span in spans.values()) - _BEFORE)
+    end = min(len(example.text), max(span[1] for span in spans.values()) + _AFTER)
+    runs = groupby(
+        range(start, end), lambda at: "".join(mark for mark, span in spans.items() if span[0] <= at < span[1])
+    )
+    pieces = [("".join(example.text[at] for at in places), opening) for opening, places in runs]
+    dots = [("\N{HORIZONTAL ELLIPSIS}", "")]
+    return dots * (start > 0) + pieces + dots * (end < len(example.text))
