@@ -14,11 +14,16 @@ CPU = torch.device("cpu")
 
 
 def choose(name: str | None) -> torch.device:
-    """The device that --device names. Under torchrun, plain `cuda` is this process's own GPU."""
+    """The device that --device names. Under torchrun, plain `cuda` is this process's own GPU.
+
+    For `mps` it is the CPU: only the language model runs on Apple's GPU, which has no float64.
+    """
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise InputError(f"--device must be cpu, cuda or cuda:N, not {name!r}.")
-    if name == "cpu":
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise InputError(f"--device must be cpu, cuda, cuda:N or mps, not {name!r}.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device mps needs a Mac with Apple's GPU, and PyTorch sees none. Use --device cpu.")
+    if name in ("cpu", "mps"):
         return CPU
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
@@ -27,6 +32,16 @@ def choose(name: str | None) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def for_language_model(name: str | None) -> torch.device:
+    device = choose(name)
+    return torch.device("mps") if name == "mps" else device
+
+
+def suitable_dtype(device: torch.device) -> str:
+    """For a language model. bfloat16 halves its memory, and only a GPU is sure to be no slower in it."""
+    return "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
 
 
 def memory(device: torch.device) -> int | None:

@@ -4,7 +4,7 @@ import atexit
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -12,23 +12,27 @@ from torch import Tensor
 
 from tempsae.launch import place
 
-# One rank may wait for another to finish a long extraction. A rank that dies is noticed at once regardless.
-_PATIENCE = timedelta(hours=6)
+# Ranks share their work evenly between one collective and the next, so a longer silence means that one is stuck.
+_PATIENCE = timedelta(minutes=10)
+# In `wait`, one rank may have a whole extraction to finish. Gloo notices at once if it dies, as NCCL would not.
+_LONG_PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
+    waiting_group: Any = None
 
     @classmethod
     def join(cls, device: torch.device) -> Self:
         if place()[1] == 1:
             return cls()
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+            gpu = device if device.type == "cuda" else None
+            dist.init_process_group("nccl" if gpu else "gloo", timeout=_PATIENCE, device_id=gpu)
             atexit.register(_leave)
-        return cls(dist.get_rank(), dist.get_world_size())
+        return cls(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_LONG_PATIENCE))
 
     @property
     def leads(self) -> bool:
@@ -40,6 +44,10 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def all(self, condition: bool, device: torch.device) -> bool:
+        """Whether it holds on every rank. Unlike machines must still take the same branch."""
+        return condition if self.size == 1 else not self.sum(torch.tensor([float(not condition)], device=device)).item()
+
     def agree(self, *tensors: Tensor) -> None:
         """Give every rank the leader's values, in place."""
         if self.size > 1:
@@ -48,7 +56,7 @@ class Ranks:
 
     def wait(self) -> None:
         if self.size > 1:
-            dist.barrier()
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.waiting_group)
 
 
 ALONE = Ranks()

@@ -31,6 +31,14 @@ def cpu_unless_named():
         yield
 
 
+@pytest.fixture
+def hub_cache(monkeypatch, tmp_path):
+    """An empty Hub cache, with the Hub out of reach."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a random three-block GPT-NeoX."""

@@ -37,8 +37,8 @@ class EvalSettings(ModelOptions, SelectionName):
 class EvalResult(AggregateResult):
     tokens: int
     documents: int
-    explained_variance: float
-    explained_variance_unmasked: float
+    explained_variance: float | None  # None for a transcoder
+    explained_variance_unmasked: float | None
     l0: float
     dead_share: float
     ce_recovered: float | None
@@ -97,7 +97,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     edges, held_out = selection.edges, run.held_out_codes
 
     recovered = None
-    if run.site and settings.splice_tokens:
+    if run.site and settings.splice_tokens and not run.dictionary.transcodes:
         dictionary = run.dictionary.to(device)
         recovered = ce_recovered(settings.language_model(run.site), dictionary, held_out, settings.splice_tokens)
     evidence: list[Any] = []  # of each kind, a record for every edge

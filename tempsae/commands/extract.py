@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 class ExtractSettings(SiteOptions, GroupedTextOptions):
     _: KW_ONLY
     hook: Annotated[
-        Literal["output", "input", "mlp", "attention"],
-        About("What to read at the block: its output or input, or what its MLP or attention adds."),
+        Literal["output", "input", "mlp", "attention", "z", "middle", "mlp-input"],
+        About(
+            "What to read at the block: its output or input, what its MLP or attention adds, its heads' outputs (z), "
+            "the stream after attention (middle), or what its MLP reads."
+        ),
     ] = "output"
     tokens: Annotated[
         int | None,
@@ -129,19 +132,17 @@ def _from_array(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float 
 
 def _from_text(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float | None]:
     from tempsae.artifacts import folders
-    from tempsae.lm.site import Wanted
     from tempsae.saes import pretrained
     from tempsae.store.from_text import Extraction, choose_text
 
     text, limit = choose_text(settings, settings.tokens)
     if text.from_stdin and ranks.size > 1:
         raise InputError("Several processes cannot share standard input. Save the text to a file.")
-    if settings.sae:
-        hook = None if settings.hook == "output" else settings.hook
-        wanted = pretrained.describe(str(settings.sae)).wanted(settings.model, settings.layer, hook)
-    else:
-        wanted = Wanted(str(settings.model), settings.layer, settings.hook)
-    model = settings.language_model(wanted)
+    sae = pretrained.describe(str(settings.sae)) if settings.sae else None
+    model = settings.language_model(sae, None if settings.hook == "output" else settings.hook)
+    if sae:
+        sae.check(model.site, model.site.width, settings.trust_remote_code, stored=False)
+    del sae  # and with it, its weights
     extraction = Extraction(model, text, limit, settings.batch_size)
     stem = f"{Path(model.site.model).name}-L{model.site.layer}"
     folder = Path(settings.out or folders.default_name("stores", stem, extraction.settings))

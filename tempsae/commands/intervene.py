@@ -59,10 +59,12 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
 
     run = Run(settings.run)
     site, saved = run.require_site("intervene"), Saved.existing(run, settings.name)
+    run.dictionary.require_autoencoder("`intervene`")
+    (model := settings.language_model(site)).require_cache()
     selection = Selection.ensure(saved, settings.top)
     delayed, tested = [edge for edge in selection.edges if edge.lag], []
     if delayed:
-        model, longest = settings.language_model(site), max(edge.lag for edge in delayed)
+        longest = max(edge.lag for edge in delayed)
         steering = Steering(run, model, longest, settings.samples, settings.strength, settings.seed)
         for edge in delayed:
             tested.append(edge.joined(judge(edge, steering.differences(edge), settings.error_rate, len(delayed))))

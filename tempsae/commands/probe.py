@@ -71,7 +71,11 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     from tempsae.store.reader import Store
 
     run = Run(settings.run)
-    site, saved, limit = run.require_site("probe"), Saved.existing(run, settings.name), settings.prompts
+    site, saved, limit = (
+        run.require_site("probe").moved(settings.model),
+        Saved.existing(run, settings.name),
+        settings.prompts,
+    )
     if settings.data:
         new = settings.open_text()
         text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))

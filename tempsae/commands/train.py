@@ -16,16 +16,14 @@ class TrainResult:
     tokens_per_second: float | None  # of stage 1
     steps: int
     resumed_from_step: int
-    explained_variance: float  # held-out and masked
+    explained_variance: float | None  # held-out and masked. None for a transcoder
     dead_share: float
 
     def summary(self) -> str:
         rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.tokens_per_second else ""
         steps = f" in {self.steps:,} steps" if self.steps else ""
-        return (
-            f"{self.tokens:,} tokens{steps}{rate}; "
-            f"explained variance {self.explained_variance:.3f}, {self.dead_share:.1%} dead"
-        )
+        explained = "" if self.explained_variance is None else f"explained variance {self.explained_variance:.3f}, "
+        return f"{self.tokens:,} tokens{steps}{rate}; {explained}{self.dead_share:.1%} dead"
 
 
 @command(

@@ -51,19 +51,21 @@ def write_codes(
     for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
         if number % ranks.size == ranks.rank and not path.exists():
             batches = (store.read(group, dictionary.device) for group in store.grouped(chunk, batch_tokens))
-            write_chunk(path, dictionary, batches, part == "held-out")
+            write_chunk(path, dictionary, batches, part == "held-out" and not dictionary.transcodes)
         done += int(store.index.length[chunk].sum())
         progress.step(f"Encoding {part} tokens", done, total)
     ranks.wait()
     return CodeFiles(paths, dictionary.features)
 
 
-def quality(held_out: CodeFiles) -> Quality:
+def quality(held_out: CodeFiles, dictionary: Dictionary) -> Quality:
     usage = Usage.of(held_out, held_out.n)
     if usage.tokens < 2:
         raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
-    sums = np.sum([files.read_named(path, "sums")[0] for path in held_out.paths], axis=0)
-    masked, unmasked = map(_explained, sums)
+    masked = unmasked = None
+    if not dictionary.transcodes:  # what a transcoder predicts is not in the store
+        sums = np.sum([files.read_named(path, "sums")[0] for path in held_out.paths], axis=0)
+        masked, unmasked = map(_explained, sums)
     l0, dead_share = usage.count.sum() / usage.tokens, (usage.count == 0).mean()
     return Quality(usage.tokens, len(held_out.documents()), masked, unmasked, float(l0), float(dead_share))
 

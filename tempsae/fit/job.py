@@ -13,10 +13,10 @@ from tempsae import devices, progress
 from tempsae.artifacts import folders
 from tempsae.errors import InputError
 from tempsae.fit.joint.plan import FEATURES_PER_DIMENSION, Plan
-from tempsae.lm.site import Wanted
 from tempsae.model.dictionary import Dictionary
 from tempsae.ranks import ALONE, Ranks
 from tempsae.saes import pretrained
+from tempsae.saes.description import Description
 from tempsae.settings.training import STREAM_OPTIONS, TrainSettings
 from tempsae.store.from_text import Extraction, choose_text
 from tempsae.store.reader import LiveStore, Store
@@ -47,8 +47,8 @@ class Job:
         site = source.site if isinstance(source, Store) else source.model.site
         width = source.width if isinstance(source, Store) else source.model.site.width
         if sae:
-            sae.check(site, width, settings.trust_remote_code)
-        frozen = pretrained.load(sae.name) if sae else None
+            sae.check(site, width, settings.trust_remote_code, stored=bool(settings.store))
+        frozen = sae.dictionary if sae else None
         usual = width if settings.solver == "ica" else FEATURES_PER_DIMENSION * width
         latents = frozen.features if frozen else settings.latents or usual
         identity = _identity(settings, source, latents, frozen)
@@ -90,7 +90,7 @@ class Job:
         return training, first_tokens(self.store, self.split.held_out, most)
 
 
-def _stream(settings: TrainSettings, sae: pretrained.Description | None, ranks: Ranks) -> Extraction:
+def _stream(settings: TrainSettings, sae: Description | None, ranks: Ranks) -> Extraction:
     """Enough text for --tokens in one epoch after some is held out. The run keeps only its token ids."""
     wanted = settings.tokens
     text, limit = choose_text(
@@ -103,8 +103,7 @@ def _stream(settings: TrainSettings, sae: pretrained.Description | None, ranks: 
         progress.note(
             "Standard input cannot be read twice, so this run resumes only if the same text is piped in again."
         )
-    request = sae.wanted(settings.model, settings.layer, None) if sae else Wanted(str(settings.model), settings.layer)
-    return Extraction(settings.language_model(request), text, limit, ids_only=True)
+    return Extraction(settings.language_model(sae), text, limit, ids_only=True)
 
 
 def _identity(

@@ -44,7 +44,7 @@ def fit_run(job: Job) -> int:
         fitted = _by_ica(job) if job.settings.solver == "ica" else _by_adam(job)
 
     training, held_out = _encode(job, fitted.dictionary.to(job.device))
-    facts = {"quality": (quality := encoding.quality(held_out))} | fitted.facts
+    facts = {"quality": (quality := encoding.quality(held_out, fitted.dictionary))} | fitted.facts
     if job.frozen:  # now, so that a wrong SAE shows before the refit
         _report_fit(quality.explained_variance)
 
@@ -117,7 +117,10 @@ def _encode(job: Job, dictionary: Dictionary) -> tuple[CodeFiles, CodeFiles]:
     return training, held_out
 
 
-def _report_fit(explained: float) -> None:
+def _report_fit(explained: float | None) -> None:
+    if explained is None:
+        progress.note("A transcoder predicts another site than the store's, so it has no explained variance here.")
+        return
     progress.note(f"The SAE explains {explained:.1%} of the variance of this store's held-out tokens.")
     if explained < LOW_EXPLAINED_VARIANCE:
         progress.warn(

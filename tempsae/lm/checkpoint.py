@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,8 @@ class Checkpoint:
         return config
 
     def _refuse_ambiguous_files(self) -> None:
-        if hub.has_file(self.name, self._revision, "adapter_config.json"):
-            raise hub.adapter_refusal(self.name)
+        if not hub.is_folder(self.name) or Path(self.name).is_dir():
+            hub.refuse_adapter(self.name, self._revision)
         for single in ("model.safetensors", "pytorch_model.bin") if hub.is_folder(self.name) else ():
             path = Path(self.name) / single
             if path.exists() and any(path.parent.glob(f"{path.stem}-0*-of-0*{path.suffix}")):
@@ -91,8 +91,8 @@ class Checkpoint:
         for kind in sorted(kinds, key=lambda kind: f"AutoModelFor{kind}" not in own):
             auto = getattr(transformers, f"AutoModelFor{kind}")
             if auto.__name__ in own or type(config) in auto._model_mapping:
-                with hub.fetching(f"the model {self.name}"), _quiet(), torch.device("meta"):
-                    return auto.from_config(config, **options)
+                with _quiet(), torch.device("meta"):
+                    return hub.fetch(f"the model {self.name}", partial(auto.from_config, config, **options))
         raise self._not_a_language_model(config)
 
     @cached_property
@@ -147,8 +147,19 @@ def _among(key: str, paths: list[str]) -> bool:
     return any(within(key, path) for path in paths)
 
 
+class _Absent(nn.Module):
+    """Holds no weights and cannot run. Some families look into every block, so it shows the unloaded one's parts."""
+
+    def __init__(self, unloaded: nn.Module) -> None:
+        super().__init__()
+        self.__dict__["_unloaded"] = unloaded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_unloaded"), name)
+
+
 def _without(kind: Any, paths: list[str]) -> Any:
-    """A class that builds the network with empty modules at `paths`, so that `from_pretrained` skips their weights.
+    """A class that builds the network without the modules at `paths`, so that `from_pretrained` skips their weights.
 
     Lowering the configured depth would do the same, but some families scale or arrange their blocks by it.
     """
@@ -156,7 +167,7 @@ def _without(kind: Any, paths: list[str]) -> Any:
     def build(self: Any, *args: Any, **kwargs: Any) -> None:
         kind.__init__(self, *args, **kwargs)
         for path in paths:
-            self.set_submodule(path, nn.Module())
+            self.set_submodule(path, _Absent(self.get_submodule(path)))
 
     return type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
 

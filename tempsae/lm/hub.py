@@ -1,16 +1,24 @@
 """Naming a language model, and fetching its parts with errors that say what to do."""
 
+import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
+from tempsae import progress
 from tempsae.artifacts import files
-from tempsae.errors import InputError
+from tempsae.errors import InputError, TempsaeError
 
+T = TypeVar("T")
+
+_WAITS = (1, 4, 15)  # seconds before each new try, on top of the tries that huggingface_hub makes for some requests
+_IDLE_KEYS = ("_name_or_path", "transformers_version", "use_cache")
+_BUSY = (429, 500, 502, 503, 504)
 _PUBLISHERS = {
     r"(pythia|gpt-neo|gpt-j)-.*": "EleutherAI",
     r"gpt2(-medium|-large|-xl)?": "openai-community",
@@ -36,30 +44,51 @@ def is_folder(name: str) -> bool:
     return Path(name).is_absolute()
 
 
-@contextmanager
-def fetching(what: str) -> Iterator[None]:
-    """Turn the many ways in which loading from the Hub or a folder fails into one InputError."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError) as error:
-        causes: list[BaseException] = [error]
-        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-            causes.append(cause)
-        story = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
-        raise InputError(f"Cannot load {what}: {_diagnosis(story) or str(error).strip()[:400]}") from error
+def fetch(what: str, call: Callable[[], T]) -> T:
+    """Try again while the Hub is busy, and turn the many other ways in which loading fails into one InputError."""
+    waits = iter(_WAITS)
+    while True:
+        try:
+            return call()
+        except (TempsaeError, MemoryError):
+            raise
+        except Exception as error:
+            causes: list[BaseException] = [error]
+            while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+                causes.append(cause)
+            statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in causes)
+            status = next(filter(None, statuses), None)
+            if status not in _BUSY:
+                story = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
+                reason = _diagnosis(story, status) or (
+                    f"it lacks {error}." if type(error) is KeyError else str(error)[:400]
+                )
+                raise InputError(f"Cannot load {what}: {reason}") from error
+            if (wait := next(waits, None)) is None:
+                remedy = "Log in with `hf auth login` for a higher limit, or try" if status == 429 else "Try"
+                raise TempsaeError(f"Cannot load {what}: the Hub keeps answering {status}. {remedy} later.") from error
+            progress.note(f"The Hub answered {status} for {what}. Trying again in {wait} s.")
+            time.sleep(wait)
 
 
-def _diagnosis(story: str) -> str | None:
+def _diagnosis(story: str, status: int | None) -> str | None:
     login = "accept its licence on huggingface.co, then log in with `hf auth login` or set HF_TOKEN."
     if "trust_remote_code" in story:
         return "it needs to run code from its own repository. If you trust that code, add --trust-remote-code."
+    if status == 401 and re.search(r"Invalid credentials|Invalid user token|token.* expired", story, re.IGNORECASE):
+        return (
+            "the Hub rejected your token (401), which is wrong or has expired. Replace it with `hf auth login`, "
+            "and correct or unset HF_TOKEN, which overrides that."
+        )
     if "GatedRepoError" in story:
         return f"it is gated. To get access, {login}"
     if "HFValidationError" in story:
         return "it is neither a folder nor a Hub id such as EleutherAI/pythia-70m-deduped. Check the name."
-    if re.search(r"RepositoryNotFoundError|\b40[134] (Forbidden|Not Found|Client Error)", story):
+    if "RevisionNotFoundError" in story:
+        return "it has no such branch, tag or commit. Check --revision."
+    if "RemoteEntryNotFoundError" in story:
+        return None
+    if "RepositoryNotFoundError" in story or status in (401, 403, 404):
         return (
             "there is no such folder, and the Hub does not know it or refuses access. Check the name. "
             f"If it is gated or private, {login}"
@@ -72,9 +101,11 @@ def _diagnosis(story: str) -> str | None:
     return None
 
 
-def revision(name: str) -> str:
-    """The Hub commit that the model resolves to, or a fingerprint of a folder's weights."""
+def revision(name: str, wanted: str | None = None) -> str:
+    """The Hub commit that the model's branch, tag or commit resolves to, or a fingerprint of a folder's weights."""
     if is_folder(name):
+        if wanted:
+            raise InputError(f"--revision names a version on the Hub, and {name} is a folder. Leave one of them out.")
         digest = xxhash.xxh3_64()
         for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("pytorch_model*.bin")]):
             with open(path, "rb") as file:
@@ -85,8 +116,40 @@ def revision(name: str) -> str:
         return f"folder-{digest.hexdigest()}"
     from huggingface_hub import hf_hub_download
 
-    with fetching(f"the model {name}"):
-        return Path(hf_hub_download(name, "config.json")).parent.name
+    what = f"the model {name}" + (f" at revision {wanted}" if wanted else "")
+    try:
+        return Path(fetch(what, lambda: hf_hub_download(name, "config.json", revision=wanted))).parent.name
+    except InputError as error:
+        if type(error.__cause__).__name__ == "RemoteEntryNotFoundError":
+            refuse_adapter(name, wanted)
+        raise
+
+
+def details(name: str) -> str | None:
+    """For a folder, a fingerprint of its configuration and of the start of every tensor, which `revision` may skip."""
+    if not is_folder(name):
+        return None
+    digest = xxhash.xxh3_64()
+    try:
+        config = json.loads((Path(name) / "config.json").read_bytes())
+        digest.update(files.fingerprint({key: config[key] for key in config if key not in _IDLE_KEYS}).encode())
+        for path in sorted(Path(name).glob("*.safetensors")):
+            with open(path, "rb") as file:
+                size = min(int.from_bytes(file.read(8), "little"), 1 << 27)
+                header = json.loads(file.read(size))
+                for key in sorted(header.keys() - {"__metadata__"}):
+                    file.seek(8 + size + header[key]["data_offsets"][0])
+                    digest.update(file.read(4096))
+    except (OSError, ValueError, LookupError) as error:
+        raise InputError(f"Cannot load the model {name}: one of its files is damaged. Copy it again.") from error
+    return digest.hexdigest()
+
+
+def require_folder(name: str) -> None:
+    if not (Path(name) / "config.json").is_file():
+        raise InputError(
+            f"Cannot load the model {name}: there is no config.json there. If it has moved, give its folder as --model."
+        )
 
 
 def local_folder(name: str, commit: str) -> Path | None:
@@ -99,30 +162,44 @@ def local_folder(name: str, commit: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def has_file(name: str, commit: str | None, file: str) -> bool:
-    if is_folder(name):
-        return (Path(name) / file).exists()
-    from transformers.utils import cached_file
+def refuse_adapter(name: str, commit: str | None) -> None:
+    """transformers applies an adapter or passes over it, according to whether PEFT happens to be installed."""
+    from transformers.utils import find_adapter_config_file
 
-    with fetching(f"the model {name}"):
-        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(name, file, revision=commit, **lenient) is not None
-
-
-def adapter_refusal(name: str) -> InputError:
-    return InputError(
-        f"{name} holds an adapter (adapter_config.json), which would not be applied. Merge it into its model with "
-        "PEFT's merge_and_unload, save that in a new folder, and give the folder."
-    )
+    at = None if is_folder(name) else commit
+    if fetch(f"the model {name}", lambda: find_adapter_config_file(name, revision=at)):
+        raise InputError(
+            f"{name} holds an adapter (adapter_config.json), which tempsae does not apply. Merge it into its model "
+            "with PEFT's merge_and_unload, save that in a new folder, and give the folder."
+        )
 
 
 def load(loader: Any, name: str, pinned: str | None, trust_remote_code: bool, **options: Any) -> Any:
     """Call a transformers class's `from_pretrained`, at the revision `pinned`."""
-    if is_folder(name) and not (Path(name) / "config.json").is_file():
-        raise InputError(f"Cannot load the model {name}: there is no config.json there. Put the model back.")
-    with fetching(f"the model {name}"):
-        at = None if is_folder(name) else pinned
-        return loader.from_pretrained(name, revision=at, trust_remote_code=trust_remote_code, **options)
+    call = partial(loader.from_pretrained, name, trust_remote_code=trust_remote_code, **options)
+    if is_folder(name):
+        require_folder(name)
+        return fetch(f"the model {name}", call)
+    return fetch(f"the model {name}", partial(_with_every_file, partial(call, revision=pinned)))
+
+
+def _with_every_file(call: Callable[[], T]) -> T:
+    """transformers takes a file that the Hub was too busy to send for one that does not exist, and goes on without.
+
+    So a call that met a busy Hub fails, even if it returned. The next try finds in the cache whatever did arrive.
+    """
+    from huggingface_hub import get_session
+
+    responses: list[Any] = []
+    hooks = get_session().event_hooks["response"]
+    hooks.append(responses.append)
+    try:
+        return call()
+    finally:
+        hooks.remove(responses.append)
+        for response in responses:
+            if response.status_code in _BUSY and not response.request.url.path.startswith("/api/models/"):
+                response.raise_for_status()
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:

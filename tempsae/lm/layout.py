@@ -35,7 +35,10 @@ class Layout:
             and any(within(path, one) for one in inner)
         ]
         if not stacks:
-            raise InputError(f"Cannot find the {self.depth} blocks of {name}. Store its activations with --from-array.")
+            raise InputError(
+                f"Cannot find the {self.depth} blocks of {name} ({config.model_type}). "
+                "Store its activations with --from-array."
+            )
         self.blocks: str = max(stacks)[1]
         self.text: str = max((path for path in inner if within(self.blocks, path)), key=len)
 

@@ -1,15 +1,25 @@
 """Which activations of which language model: all that is needed to compute them again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tempsae.errors import InputError
 from tempsae.lm import hub
 
-HOOKS = {"output": "output", "input": "input", "mlp": "MLP output", "attention": "attention output"}
-
-# Families whose `mlp` and attention modules are known to return just what they add to the residual stream.
-_PLAIN_SUBLAYERS = "gpt_neox gpt2 gpt_neo gptj llama mistral qwen2 qwen3 gemma gemma2 gemma3_text olmo2 phi phi3"
+# In the order in which a block computes them. The raw ones exist only where a norm follows the sublayer.
+HOOKS = {
+    "input": "input",
+    "z": "attention heads' outputs",
+    "raw-attention": "attention output before its norm",
+    "attention": "attention output",
+    "middle": "residual stream after attention",
+    "mlp-input": "MLP input",
+    "raw-mlp": "MLP output before its norm",
+    "mlp": "MLP output",
+    "output": "output",
+}
+_IN_STREAM = ("input", "attention", "middle", "mlp", "output")
 
 
 class Point(NamedTuple):
@@ -25,10 +35,11 @@ class Wanted:
 
     model: str
     layer: int | None = None
-    hook: str = "output"
+    hook: str = "output"  # a key of HOOKS, or a side of one of the block's modules, such as `mlp.output`
     bos: bool | None = None
     centred: bool = False
     stands_for: str | None = None
+    revision: str | None = None  # a branch, tag or commit on the Hub
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Site:
     centred: bool  # whether each vector has its own mean removed, as TransformerLens's weight centring does
     dtype: str
     stands_for: str | None  # the SAE's model, where the user gave a folder in its place
+    details: str | None = None  # for a folder, a fingerprint of what `revision` misses. It is part of no identity
 
     @property
     def point(self) -> Point:
@@ -52,37 +64,65 @@ class Site:
     @property
     def in_stream(self) -> bool:
         """Whether its vectors lie in the residual stream's space: they are the stream, or are added to it."""
-        return self.hook in ("input", "attention", "middle", "mlp", "output")
+        return self.hook in _IN_STREAM
 
     def reads_as(self, other: "Site | None") -> bool:
         """Whether a dictionary for one site suits the other."""
-        names = ("model", "revision", "layer", "hook", "tokenizer", "centred")
-        return other is not None and all(getattr(self, name) == getattr(other, name) for name in names)
+        names = ("revision", "layer", "hook", "tokenizer", "centred")
+        if other is None or any(getattr(self, name) != getattr(other, name) for name in names):
+            return False
+        if self.details and other.details:  # a folder is known by its content, wherever it lies
+            return self.details == other.details
+        return self.model == other.model or (hub.is_folder(self.model) and hub.is_folder(other.model))
+
+    def moved(self, model: str | Path | None) -> "Site":
+        """The same site, with its model read from the folder where that now lies."""
+        if model is None or (name := hub.canonical(str(model))) == self.model:
+            return self
+        if not hub.is_folder(self.model):
+            raise InputError(
+                f"This run read {self.model} from the Hub, and {name} cannot be checked against its commit. "
+                "Leave --model out. If the Hub's cache has moved, set HF_HUB_CACHE."
+            )
+        if not Path(name).is_dir():
+            raise InputError(f"--model {model} is not a folder. Give the new place of {self.model}.")
+        (site := replace(self, model=name)).require_unchanged()
+        return site
+
+    def require_unchanged(self) -> None:
+        """A Hub commit cannot change, and a folder can."""
+        if not hub.is_folder(self.model):
+            return
+        hub.require_folder(self.model)
+        if hub.revision(self.model) != self.revision or self.details not in (None, hub.details(self.model)):
+            raise InputError(
+                f"The weights or config.json in {self.model} have changed since extraction, or belong to another "
+                "model. Restore them, or give the original's folder as --model."
+            )
 
     def __str__(self) -> str:
         return f"{self.model}, block {self.layer} {HOOKS[self.hook]}, width {self.width}"
 
 
 def resolve(wanted: Wanted, context: int, dtype: str, trust_remote_code: bool) -> tuple[Site, Any]:
-    """Check a request against the model's configuration, without loading weights. Also returns the tokenizer."""
+    """Check a request against the model's structure, without loading weights. Also returns the tokenizer."""
     name = hub.canonical(wanted.model)
-    revision = hub.revision(name)
+    revision = hub.revision(name, wanted.revision)
 
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    config = hub.load(AutoConfig, name, revision, trust_remote_code).get_text_config()
+    from tempsae.lm.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(name, revision, trust_remote_code)
+    config = checkpoint.config.get_text_config()
     depth = config.num_hidden_layers
     layer = 2 * depth // 3 if wanted.layer is None else wanted.layer
     if not 0 <= layer < depth:
         raise InputError(f"--layer {layer} is out of range: {name} has blocks 0 to {depth - 1}.")
-    if context > (longest := getattr(config, "max_position_embeddings", None) or context):
+    if 0 < (longest := getattr(config, "max_position_embeddings", None) or context) < context:
         raise InputError(f"--context {context} is above the {longest} positions of {name}. Lower it.")
-    if wanted.hook in ("mlp", "attention") and config.model_type not in _PLAIN_SUBLAYERS.split():
-        raise InputError(
-            f"tempsae cannot locate the {HOOKS[wanted.hook]} of a {config.model_type} model, only of these: "
-            f"{_PLAIN_SUBLAYERS}. Read a block's input or output."
-        )
-    tokenizer = hub.load(AutoTokenizer, name, revision, trust_remote_code)
+    hook = checkpoint.layout.hook(layer, wanted.hook)
+    tokenizer = checkpoint.part(AutoTokenizer)
     if not set(tokenizer("a", add_special_tokens=False)["input_ids"]):
         raise InputError(f"{name} has no usable tokenizer. Save the tokenizer's files beside the model.")
     bos = wanted.bos
@@ -92,13 +132,14 @@ def resolve(wanted: Wanted, context: int, dtype: str, trust_remote_code: bool) -
         model=name,
         revision=revision,
         layer=layer,
-        hook=wanted.hook,
-        width=config.hidden_size,
+        hook=hook,
+        width=checkpoint.layout.width(layer, hook),
         tokenizer=hub.tokenizer_fingerprint(tokenizer),
         context=context,
         bos=bos,
-        centred=wanted.centred,
+        centred=wanted.centred and hook in _IN_STREAM,
         dtype=dtype,
         stands_for=wanted.stands_for,
+        details=hub.details(name),
     )
     return site, tokenizer

@@ -18,8 +18,7 @@ def unembedding(site: Site, trust_remote_code: bool = False) -> Tensor | None:
     if not site.in_stream or not (folder := hub.local_folder(site.model, site.revision)):
         return None
     try:
-        if hub.is_folder(site.model) and hub.revision(site.model) != site.revision:
-            return None
+        site.require_unchanged()
         checkpoint = Checkpoint(str(folder), None, trust_remote_code)
         network = checkpoint.load("float32", blocks=0)
     except InputError:

@@ -8,6 +8,8 @@ Both matrices are [n, d], one row a feature. The activations are
     jumprelu  max(pre, 0) where pre > threshold
     gated     max(gain pre + b_mag, 0) where pre > 0
     linear    pre itself: dense signed codes
+
+A transcoder's decoder writes to another site than its encoder reads. It keeps no b_dec, and has no x_hat.
 """
 
 from dataclasses import dataclass, replace
@@ -36,7 +38,7 @@ class Dictionary:
 
     @property
     def width(self) -> int:
-        return self.weights["W_dec"].shape[1]
+        return self.weights["W_enc"].shape[1]
 
     @property
     def device(self) -> torch.device:
@@ -45,6 +47,17 @@ class Dictionary:
     @property
     def dense(self) -> bool:
         return self.activation == "linear"
+
+    @property
+    def transcodes(self) -> bool:
+        return "b_dec" not in self.weights
+
+    def require_autoencoder(self, what: str) -> None:
+        if self.transcodes:
+            raise InputError(
+                f"{what} needs decoder rows that lie at the site where the features are read, and a transcoder's lie "
+                "at another. Use an SAE for this."
+            )
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, weights={name: weight.to(device) for name, weight in self.weights.items()})
@@ -79,6 +92,7 @@ class Dictionary:
 
     def decode(self, z: Tensor) -> Tensor:
         """Dense codes [..., n] -> raw activations [..., d]."""
+        self.require_autoencoder("Decoding")
         return z.to(self.weights["W_dec"]) @ self.weights["W_dec"] + self.weights["b_dec"]
 
     @torch.no_grad()

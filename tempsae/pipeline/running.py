@@ -34,6 +34,7 @@ def run_recipe(settings: RunSettings) -> tuple[Path, list[tuple[dict[str, Any], 
         for name, step in job.steps.items():
             if name == "extract":
                 if step.out not in stores:
+                    _check_saes(step, [other.steps for other in chosen.values()])
                     stores[step.out] = _extract(step, plan.out, len(chosen) == len(plan.jobs), first_rank)
                 done[name] = stores[step.out]
             elif name == "train" or first_rank:
@@ -54,6 +55,19 @@ def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.Job]:
         last = len(plan.jobs) - 1
         raise InputError(f"--index {index} is not a point of this recipe. Choose one from 0 to {last}.")
     return {index: plan.jobs[index]}
+
+
+def _check_saes(extract: Any, jobs: list[dict[str, Any]]) -> None:
+    """An SAE that only `train` names must still be refused before the extraction."""
+    trains = [steps["train"] for steps in jobs if "train" in steps and steps["extract"].out == extract.out]
+    if (names := {train.sae for train in trains} - {None, extract.sae}) and not extract.from_array:
+        from tempsae.saes.pretrained import describe
+
+        hook = None if extract.hook == "output" else extract.hook
+        site = extract.language_model(extract.sae and describe(extract.sae), hook).site
+        for sae in map(describe, sorted(names)):
+            sae.check(site, site.width, extract.trust_remote_code)
+            _ = sae.dictionary
 
 
 def _extract(settings: Any, out: Path, alone: bool, first_rank: bool) -> Any:

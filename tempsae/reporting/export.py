@@ -13,7 +13,7 @@ from tempsae.reporting import edge_files, latex
 from tempsae.reporting.naming import Names
 from tempsae.runs.folder import RELATIONS, Run
 from tempsae.runs.saved import Saved
-from tempsae.saes import pretrained
+from tempsae.saes import saelens
 from tempsae.settings.base import Location
 
 # For each format: what only a file from here holds, and the files' names.
@@ -70,6 +70,7 @@ def write_saelens(run: Run, out: Path, overwrite: bool) -> Path:
             f"{run.path} has a linear dictionary with dense, signed codes, which no SAELens architecture "
             "computes. Export its edges with --format csv or graphml, or read it with `tempsae.load`."
         )
+    run.dictionary.require_autoencoder("An export for SAELens")
     identity = {"run": run.identity}
     with folders.claimed(out, folders.EXPORT, identity, overwrite) as finished:
         if finished:
@@ -77,7 +78,7 @@ def write_saelens(run: Run, out: Path, overwrite: bool) -> Path:
                 files.check_content(files.inside(out, name), seal)
             progress.note(f"{out} is already finished.")
             return out
-        pretrained.save(out, run.dictionary, run.site)
+        saelens.save(out, run.dictionary, run.site)
         seals = {name: files.seal_of(out / name) for name in ("cfg.json", "sae_weights.safetensors")}
         seals[RELATIONS] = files.write_arrays(out / RELATIONS, run.relations.arrays())
         folders.write_manifest(out, folders.EXPORT, _Manifest(True, identity, seals))

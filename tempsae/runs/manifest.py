@@ -15,8 +15,8 @@ class Quality:
 
     tokens: int  # used ones
     documents: int
-    explained_variance: float  # about the held-out mean
-    explained_variance_unmasked: float
+    explained_variance: float | None  # about the held-out mean. None for a transcoder
+    explained_variance_unmasked: float | None
     l0: float
     dead_share: float  # of features, that fire at no used token
 

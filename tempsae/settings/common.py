@@ -15,7 +15,7 @@ Out = Annotated[
     Location | None, About("Where to write. By default the name derives from the settings.", incidental=True)
 ]
 Overwrite = Annotated[bool, About("Replace what tempsae wrote there before.", incidental=True)]
-Device = Annotated[str | None, About("cpu, cuda or cuda:N. By default CUDA where there is one.", incidental=True)]
+Device = Annotated[str | None, About("cpu, cuda, cuda:N or mps. By default CUDA where there is one.", incidental=True)]
 Seed = Annotated[int, About("Seeds every random choice.", least=0, most=2**32 - 1)]
 TrustRemoteCode = Annotated[bool, About("Let the model run Python code from its own repository.", incidental=True)]
 Labels = Annotated[

@@ -8,7 +8,8 @@ from tempsae.settings.base import About, Location, Settings
 
 if TYPE_CHECKING:
     from tempsae.lm.language_model import LanguageModel
-    from tempsae.lm.site import Site, Wanted
+    from tempsae.lm.site import Site
+    from tempsae.saes.description import Description
 
 
 @dataclass(kw_only=True)
@@ -16,21 +17,30 @@ class SiteOptions(Settings):
     """Which activations to compute."""
 
     model: Annotated[Location | None, About("A Hub id, a folder, or a short name such as pythia-160m-deduped.")] = None
+    revision: Annotated[str | None, About("The model's branch, tag or commit on the Hub, such as step1000.")] = None
     layer: Annotated[int | None, About("The block to read, counted from 0. By default two thirds of the depth.")] = None
     context: Annotated[int, About("Tokens in a sequence. Longer documents are split.", least=2)] = 128
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"], About("The precision that the language model runs in.")
+        Literal["float32", "bfloat16", "float16", "auto"],
+        About("The precision that the language model runs in. auto is bfloat16 on a GPU that has it, else float32."),
     ] = "float32"
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False
 
-    def language_model(self, wanted: "Wanted") -> "LanguageModel":
+    def language_model(self, sae: "Description | None" = None, hook: str | None = None) -> "LanguageModel":
+        """At the site that the SAE reads, if there is one."""
         from tempsae import devices
         from tempsae.lm.language_model import LanguageModel
-        from tempsae.lm.site import resolve
+        from tempsae.lm.site import Wanted, resolve
 
-        site, tokenizer = resolve(wanted, self.context, self.dtype, self.trust_remote_code)
-        model = LanguageModel(site, devices.choose(self.device), self.trust_remote_code)
+        if sae:
+            wanted = sae.wanted(self.model, self.layer, hook, self.revision, self.trust_remote_code)
+        else:
+            wanted = Wanted(str(self.model), self.layer, hook or "output", revision=self.revision)
+        device = devices.for_language_model(self.device)
+        dtype = devices.suitable_dtype(device) if self.dtype == "auto" else self.dtype
+        site, tokenizer = resolve(wanted, self.context, dtype, self.trust_remote_code)
+        model = LanguageModel(site, device, self.trust_remote_code)
         model.tokenizer = tokenizer
         return model
 
@@ -39,6 +49,9 @@ class SiteOptions(Settings):
 class ModelOptions(Settings):
     """How to load the model that a run was trained on."""
 
+    model: Annotated[
+        Location | None, About("The model's folder, if it has moved. It must hold the same weights.", incidental=True)
+    ] = None
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False
 
@@ -46,4 +59,4 @@ class ModelOptions(Settings):
         from tempsae import devices
         from tempsae.lm.language_model import LanguageModel
 
-        return LanguageModel(site, devices.choose(self.device), self.trust_remote_code)
+        return LanguageModel(site.moved(self.model), devices.for_language_model(self.device), self.trust_remote_code)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ class Extraction:
         text = {"data": self.text.identity, **self.text.options, "tokens": self.limit}
         if self.text.has_messages:
             text["chat_template"] = files.fingerprint(self.model.tokenizer.chat_template)
-        return files.without_defaults(self.model.site) | text
+        return files.without_defaults(replace(self.model.site, details=None)) | text
 
     def write(self, folder: Path, share: tuple[int, int], overwrite: bool) -> float | None:
         """Write or finish one share. Returns tokens a second, or None if there was nothing to do."""
@@ -76,6 +76,11 @@ class Extraction:
             return self.model.site, self.model.site.width, cutoff
 
         with writing(folder, self.settings, share, overwrite, describe) as part:
+            if part and part.manifest.site and part.manifest.site.details not in (None, self.model.site.details):
+                raise InputError(
+                    f"{folder} was made before the weights or config.json in {self.model.site.model} changed. "
+                    "Choose another --out, or replace it with --overwrite."
+                )
             # Standard input has no name or size to go by, so a finished store is compared with it in full.
             if part is None or (part.record.finished and not self.text.from_stdin):
                 return None

@@ -104,7 +104,7 @@ def test_no_hub_token_reaches_an_artifact(tmp_path, tiny_model, text_file, monke
         tempsae.report(tempsae.probe(run).path)
     assert token not in repr(events)
 
-    def leak(*_):
+    def leak(*_, **__):
         raise OSError(f"Bearer {token} was not accepted")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", leak)

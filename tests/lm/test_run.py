@@ -1,19 +1,22 @@
 """Reading and editing through nnsight, against plain torch hooks."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point, Wanted, resolve
+from tempsae import InputError, devices
+from tempsae.lm.site import Point
+from tempsae.settings.model import ModelOptions
 from tests import tiny
+from tests.lm import families
 
 TOKENS = torch.arange(10, 34).reshape(3, 8)
 
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    site, _ = resolve(Wanted(str(tiny_model), layer=1), 32, "float32", False)
-    return LanguageModel(site, torch.device("cpu"))
+    return families.opened(tiny_model)
 
 
 def test_edits_and_reads_at_several_points_match_plain_hooks(model):
@@ -38,3 +41,23 @@ def test_a_cache_continues_an_edited_pass(model):
     rest = model.run(TOKENS[:, 6:], read=[Point(1)], logits="last", cache=cache)
     torch.testing.assert_close(rest.logits, whole.logits)
     torch.testing.assert_close(rest.activations[Point(1)], whole.activations[Point(1)][:, 6:])
+
+
+def test_an_edit_in_the_middle_of_a_block_changes_the_stream_and_not_only_the_mlp(tmp_path):
+    model, push = families.opened(tiny.save_model(tmp_path, "llama")), torch.randn(32)
+    middle, attention = (
+        model.run(TOKENS, edits={Point(1, hook): lambda _: push, Point(1): lambda x: x}, logits="all").logits
+        for hook in ("middle", "attention")
+    )
+    torch.testing.assert_close(middle, attention)
+
+
+def test_on_mps_only_the_language_model_leaves_the_cpu(model, monkeypatch):
+    with pytest.raises(InputError, match="needs a Mac") if not torch.backends.mps.is_available() else nullcontext():
+        devices.choose("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    sent = []
+    monkeypatch.setattr(torch.nn.Module, "to", lambda network, device: sent.append(device.type) or network)
+    on_mps = ModelOptions(device="mps").language_model(model.site)
+    on_mps.loaded()
+    assert sent == ["mps"] and on_mps.device == devices.choose("mps") == devices.CPU

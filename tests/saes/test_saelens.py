@@ -1,6 +1,7 @@
 """SAELens's SAEs in tempsae, and tempsae's dictionaries in SAELens."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from sae_lens.saes.sae import SAEMetadata
 import tempsae
 from tempsae import InputError
 from tempsae.runs.folder import Run
-from tempsae.saes import pretrained
+from tempsae.saes import pretrained, saelens
 from tests import tiny
+from tests.lm import families
 
 ARCHITECTURES = {
     "topk": ("TopK", {"k": 5}),
@@ -64,15 +66,21 @@ def test_an_export_works_on_raw_activations_with_a_large_mean(tmp_path):
     assert (tmp_path / "sae" / "relations.safetensors").is_file()
 
 
-def test_an_export_reads_transformer_lens_activations_at_its_hook(tmp_path, text_store, text_run):
-    from transformer_lens.model_bridge import TransformerBridge
+@pytest.mark.parametrize("hook", ["output", "z"])
+def test_saelens_loads_an_export_and_runs_it_with_its_model(tmp_path, tiny_model, text_file, hook):
+    from sae_lens.analysis.sae_transformer_bridge import SAETransformerBridge
+    from sae_lens.load_model import load_model
 
-    sae = sae_lens.SAE.load_from_disk(tempsae.export(text_run, out=tmp_path / "sae").path)
-    sequence, hook = next(iter(tempsae.open_store(text_store))), sae.cfg.metadata.hook_name
-    bridge = TransformerBridge.boot_transformers(sae.cfg.metadata.model_name, device="cpu")
-    x = bridge.run_with_cache(sequence.tokens[None])[1][hook][0]
-    torch.testing.assert_close(x, sequence.activations, rtol=1e-3, atol=1e-5)
-    assert_same(sae, tempsae.load(text_run), x)
+    store = tempsae.extract(model=tiny_model, layer=1, hook=hook, data=text_file, tokens=900, out=tmp_path / "s").path
+    run = tempsae.train(store, latents=16, topk=3, tau=2, tokens=900, out=tmp_path / "run").path
+    sae = sae_lens.SAE.load_from_disk(tempsae.export(run, out=tmp_path / "sae").path)
+    sequence, about = next(iter(tempsae.open_store(store))), sae.cfg.metadata
+    model = load_model(about.model_class_name, about.model_name, "cpu", about.model_from_pretrained_kwargs)
+    x = model.run_with_cache(sequence.tokens[None])[1][about.hook_name][0]
+    torch.testing.assert_close(x.flatten(1), sequence.activations, rtol=1e-3, atol=1e-5)
+    spliced = SAETransformerBridge.boot_transformers(about.model_name, device="cpu")
+    cache = spliced.run_with_cache_with_saes(sequence.tokens[None], saes=[sae])[1]
+    torch.testing.assert_close(cache[spliced.get_sae_hook_name(sae)][0], tempsae.load(run).encode(x.flatten(1)))
 
 
 def test_keep_relates_the_most_frequent_features_under_their_own_ids(tmp_path, tiny_model, text_store):
@@ -116,9 +124,8 @@ def test_extract_follows_the_sae(tmp_path, tiny_model, text_file, name, hook):
         ({"hook": "blocks.1.hook_resid_pre"}, r"differ in hook.*block 1 output.*block 1 input"),
         ({"width": 16}, r"differ in width.*width 32.*width 16"),
         ({"model_from_pretrained_kwargs": {"center_writing_weights": True}}, "differ in preprocessing"),
-        ({"hook": "blocks.1.attn.hook_z"}, "reads blocks.1.attn.hook_z, which tempsae cannot reproduce"),
-        ({"config": {"normalize_activations": "layer_norm"}}, "layer_norm, which tempsae cannot reproduce"),
-        ({"config": {"normalize_activations": "expected_average_only_in"}}, "lacks the scale"),
+        ({"hook": "blocks.1.attn.hook_z"}, r"differ in hook.*attention heads"),
+        ({"hook": "gpt_neox.layers.1.mlp"}, r"differ in hook.*block 1 mlp"),
     ],
 )
 def test_an_sae_that_does_not_suit_the_store_is_refused(tmp_path, tiny_model, text_store, changes, message):
@@ -148,9 +155,9 @@ def test_the_gemma_scope_recipe_names_a_registered_sae():
     import yaml
 
     name = yaml.safe_load((files("tempsae_recipes") / "gemma-scope.yaml").read_text())["extract"]["sae"]
-    assert pretrained.registered(name) == ("gemma-scope-2b-pt-res-canonical", "layer_20/width_16k/canonical")
+    assert saelens.registered(name) == ("gemma-scope-2b-pt-res-canonical", "layer_20/width_16k/canonical")
     with pytest.raises(InputError, match="Did you mean 'layer_20/width_16k/canonical'"):
-        pretrained.registered(name + "s")
+        saelens.registered(name + "s")
 
 
 def test_the_gemma_scope_recipe_runs_on_a_tiny_gemma(tmp_path, text_file):
@@ -159,3 +166,78 @@ def test_the_gemma_scope_recipe_runs_on_a_tiny_gemma(tmp_path, text_file):
     result = tempsae.run("gemma-scope", set=changes, out=tmp_path / "out")
     assert any(edge.source_label for edge in result.points[0].steps["eval"].edges)
     assert (result.path / "report.html").is_file()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hook": "blocks.1.attn.hook_q"}, "reads blocks.1.attn.hook_q, which tempsae cannot reproduce"),
+        ({"hook": "model.vision_tower.encoder.layers.1"}, "reads model.vision_tower"),
+        ({"hook": "gpt_neox.layers.1.mlp.act"}, "cannot locate `mlp.act.output`"),
+        ({"hook": "blocks.1.attn.hook_z", "hook_head_index": 0}, "single attention head"),
+        ({"config": {"normalize_activations": "layer_norm"}}, "layer_norm, which tempsae cannot reproduce"),
+        ({"config": {"normalize_activations": "expected_average_only_in"}}, "lacks the scale"),
+        ({"width": 16}, "differ in width"),
+        ({"model_from_pretrained_kwargs": {"checkpoint_index": 0}}, "loads its model with checkpoint_index"),
+        ({"hook": "blocks.1.mlp.hook_in", "model_from_pretrained_kwargs": {"fold_ln": True}}, "with fold_ln"),
+        ({"hook": "blocks.1.attn.hook_z", "model_from_pretrained_kwargs": {"fold_value_biases": True}}, "fold_value"),
+    ],
+)
+def test_every_refusal_comes_before_the_extraction(tmp_path, tiny_model, text_file, changes, message):
+    save_sae(tmp_path / "sae", tiny_model, **changes)
+    with pytest.raises(InputError, match=message):
+        tempsae.extract(sae=tmp_path / "sae", data=text_file, out=tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_recipe_refuses_an_sae_that_only_train_names_before_the_extraction(tmp_path, tiny_model, text_file):
+    save_sae(tmp_path / "sae", tiny_model)
+    steps = {"extract": {"model": str(tiny_model), "layer": 2, "data": str(text_file)}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(steps | {"train": {"sae": str(tmp_path / "sae")}}))
+    with pytest.raises(InputError, match="differ in hook"):
+        tempsae.run(tmp_path / "recipe.yaml", out=tmp_path / "out")
+    assert not (tmp_path / "out/store").exists()
+
+
+def test_an_sae_used_beyond_its_context_warns_at_both_steps(tmp_path, tiny_model, text_file):
+    save_sae(sae := tmp_path / "sae", tiny_model, context_size=16)
+    with pytest.warns(UserWarning, match=r"context of 16 tokens.*up to 64"):
+        store = tempsae.extract(sae=sae, context=64, data=text_file, tokens=900, out=tmp_path / "store").path
+    with pytest.warns(UserWarning, match=r"context of 16 tokens.*up to 64"):
+        tempsae.train(store, sae=sae, tau=2, out=tmp_path / "run")
+
+
+def test_an_saes_own_checkpoint_is_read_and_another_draws_a_warning(tmp_path, hub_cache, text_file):
+    for branch, commit in (("main", "a" * 40), ("step0", "b" * 40)):
+        tiny.save_model(families.cached(hub_cache, "example/tiny", branch, commit), "gpt_neox")
+    save_sae(sae := tmp_path / "sae", "example/tiny", model_from_pretrained_kwargs={"checkpoint_value": 0})
+    store = tempsae.extract(sae=sae, data=text_file, tokens=900, out=tmp_path / "store").path
+    assert tempsae.open_store(store).site.revision == "b" * 40
+    run = tempsae.train(store, sae=sae, tau=2, out=tmp_path / "run").path
+    assert pretrained.describe(str(tempsae.export(run, out=tmp_path / "back").path)).revision == "b" * 40
+    with pytest.warns(UserWarning, match=r"at step0, and these activations come from a{40}"):
+        tempsae.extract(sae=sae, revision="main", data=text_file, tokens=90, out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("kind", ["Transcoder", "JumpReLUSkipTranscoder"])
+def test_a_transcoder_gives_features_and_nothing_that_needs_its_decoder_at_the_site(
+    tmp_path, tiny_model, text_file, kind
+):
+    hooks = {"hook_name": "blocks.1.mlp.hook_in", "hook_name_out": "blocks.1.hook_mlp_out"}
+    about = SAEMetadata(model_name=str(tiny_model), **hooks)
+    config = getattr(sae_lens, f"{kind}Config")(d_in=32, d_out=32, d_sae=48, apply_b_dec_to_input=False, metadata=about)
+    torch.manual_seed(0)
+    sae = tiny.scrambled(getattr(sae_lens, kind)(config))
+    sae.b_enc.data -= 1
+    sae.save_model(tmp_path / "sae")
+    store = tempsae.extract(sae=tmp_path / "sae", data=text_file, tokens=3000, out=tmp_path / "store").path
+    result = tempsae.train(store, sae=tmp_path / "sae", tau=2, out=tmp_path / "run")
+    model, x = tempsae.load(result.path), next(iter(tempsae.open_store(store))).activations
+    torch.testing.assert_close(model.encode(x), sae.encode(x))
+    scores = tempsae.evaluate(result.path)
+    assert scores.edges and result.explained_variance is scores.explained_variance is scores.ce_recovered is None
+    assert "dead" in result.summary() and tempsae.report(tempsae.probe(result.path).path).path.is_file()
+    export = partial(tempsae.export, out=tmp_path / "back")
+    for command in (lambda run: model.decode(model.encode(x)), tempsae.intervene, export):
+        with pytest.raises(InputError, match="a transcoder's lie at another"):
+            command(result.path)

@@ -181,7 +181,7 @@ def test_a_model_that_is_not_cached_offline_is_explained(monkeypatch):
 
 
 def test_a_gated_model_says_how_to_log_in(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise type("GatedRepoError", (OSError,), {})("401")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)

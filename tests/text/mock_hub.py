@@ -1,9 +1,10 @@
-"""Just enough of the Hub's HTTP interface to stream one data set, on a local port."""
+"""Just enough of the Hub's HTTP interface to serve one data set or model, on a local port."""
 
 import json
 import re
 import threading
 from contextlib import contextmanager
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -30,13 +31,18 @@ class Handler(BaseHTTPRequestHandler):
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("range", "bytes=0-"))
         fault = self.server.fault(path, int(span[2] or 0))
         entries = [{"type": "file", "path": name, "size": len(data), "oid": "2" * 40} for name, data in files.items()]
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        name = path.replace("/resolve/main/", f"/resolve/{COMMIT}/").partition(f"/resolve/{COMMIT}/")[2]
         if fault and fault != "cut":
             status, headers = fault if isinstance(fault, tuple) else (fault, {})
             self.send(status, b"{}", headers)
         elif name in files:
             body = files[name][int(span[1]) : int(span[2]) + 1 if span[2] else None]
-            self.send(206 if "range" in self.headers else 200, body, {"etag": "2" * 40}, cut=bool(fault))
+            self.send(
+                206 if "range" in self.headers else 200,
+                body,
+                {"etag": sha1(name.encode()).hexdigest()},
+                cut=bool(fault),
+            )
         elif path.endswith(f"/tree/{COMMIT}"):
             self.send(200, json.dumps(entries).encode())
         elif "/paths-info/" in path:

@@ -47,7 +47,7 @@ class Moments:
     def __init__(self, chunks: Iterable[Codes], n: int, tau: int, device: torch.device, ranks: Ranks = ALONE) -> None:
         """`chunks` are this rank's codes, and are gone through many times."""
         self.n, self.tau, self.device = n, tau, device
-        self._chunks, self._ranks = chunks, ranks
+        self._chunks, self.ranks = chunks, ranks
         self.usage = Usage.of(chunks, n, ranks, device)
         # rows[l, l'] counts the rows at which both lags are used; sums[j, l, l'] adds z_{t-l}[j] over them.
         rows, sums = np.zeros((tau + 1, tau + 1)), np.zeros((n, tau + 1, tau + 1))
@@ -57,7 +57,7 @@ class Moments:
         self.pairs = self.rows.diagonal().clamp(min=1)
         self.lag_means = (self._sums.diagonal(dim1=1, dim2=2) / self.pairs).T.contiguous()  # [tau + 1, n]
         self._later_means = (self._sums[:, 0] / self.pairs).T.contiguous()
-        self._table = self._lag_sums(0, n, 1) if _table_bytes(n, tau, device) else None
+        self._table = self._lag_sums(0, n, 1) if ranks.all(_table_bytes(n, tau, device) > 0, device) else None
         self._block = n if self._table is not None else max(1, BLOCK_BYTES // (4 * (tau + 1) * n))
 
     def _lag_sums(self, first: int, count: int, direction: int) -> Tensor:
@@ -66,9 +66,9 @@ class Moments:
         for codes in self._chunks:
             add_lag_sums(sums, codes.z[:, first : first + count], codes, direction)
             if count == self.n:
-                done += int(codes.mask.sum()) * self._ranks.size
+                done += int(codes.mask.sum()) * self.ranks.size
                 progress.step("Lag statistics", min(done, self.usage.tokens), self.usage.tokens)
-        return self._ranks.sum(sums)
+        return self.ranks.sum(sums)
 
     def slabs(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """For each block J of features, centred sums [s, tau + delta, j] of z_t[j] z_{t+delta}[features[s]]."""
@@ -119,8 +119,8 @@ class Moments:
                 add_lag_sums(gradient, series, codes, -1)
                 totals += series.T @ np.stack([codes.used_at(-at) for at in range(self.tau + 1)], 1, dtype=np.float32)
             total, offset = (torch.from_numpy(part).to(self.device) for part in (totals, offsets))
-            self._ranks.sum(gradient).addcmul_(
-                (self._ranks.sum(total) - offset @ self.rows)[:, :, None], self.lag_means, value=-1
+            self.ranks.sum(gradient).addcmul_(
+                (self.ranks.sum(total) - offset @ self.rows)[:, :, None], self.lag_means, value=-1
             )
             for at in range(self.tau + 1):
                 gradient[:, at] -= offset @ self._sums[:, at].T
@@ -138,7 +138,7 @@ class Moments:
         for codes in self._chunks:
             add_row_products(grams, groups, codes, self.tau, borders=self._table is not None)
         for group, gram in zip(groups, grams, strict=True):
-            self._ranks.sum(gram)
+            self.ranks.sum(gram)
             if self._table is not None:
                 lag_grams.gather(gram.neg_(), self._table, group.source, group.lag)
         for group, gram in zip(groups, grams, strict=True):

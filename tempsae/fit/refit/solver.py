@@ -154,6 +154,7 @@ class _Problem:
             column = where // len(source) * n + source[where % len(source)]
             best[rows], chosen = torch.cat([best[rows], score.gather(1, where)], 1).topk(NEW_COLUMNS)
             best_column[rows] = torch.cat([best_column[rows], column], 1).gather(1, chosen)
+        self.moments.ranks.agree(best, best_column)  # unlike devices round differently, and would choose other sets
         return best, best_column
 
     def _gradients(self, sets: _Sets, targets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -196,5 +197,6 @@ class _Problem:
             lasso.descend(gram, penalty, u)
             weight[entry[real]] = u[real]
             slack[entry[real]] = (lasso.correlations(gram, u).abs() / penalty)[real]
+        self.moments.ranks.agree(weight, slack)
         self.worst_slack.scatter_reduce_(0, sets.target, slack, "amax", include_self=False)
         return _Sets(sets.target, sets.column, weight), slack

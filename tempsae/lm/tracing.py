@@ -1,0 +1,113 @@
+"""Forward passes that read and edit a loaded network, through nnsight."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tempsae.lm.layout import Layout
+from tempsae.lm.site import HOOKS, Point
+
+Change = Callable[[Tensor], Tensor]
+Logits = Literal["none", "last", "all"]
+
+
+class Pass(NamedTuple):
+    """What one forward pass gave."""
+
+    activations: dict[Point, Tensor]  # each [rows, T, d] in float32, in the order in which the model computed them
+    logits: Tensor  # [rows, vocabulary] for "last", [rows, T, vocabulary] for "all", and empty for "none"
+    cache: Any
+
+
+class Tracer:
+    """Its results are on `device`, wherever the network is. With `centred`, each vector has its own mean removed."""
+
+    def __init__(self, network: Any, layout: Layout, device: torch.device, centred: bool) -> None:
+        from nnsight import NNsight
+
+        self.network, self.layout, self._device, self._centred = network, layout, device, centred
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*has a submodule named")  # no hook lies at those
+            self._envoy, self._locate = NNsight(network), cache(layout.locate)
+        self._keeps_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+
+    @property
+    def family(self) -> str:
+        return self.network.config.model_type
+
+    @property
+    def vocabulary(self) -> int:
+        return self.network.config.get_text_config().vocab_size
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a token's rounding is the same whatever else is in its batch, as it is not with experts or 8 bits."""
+        routed = any("expert" in name for name, _ in self.network.named_modules())
+        return not routed and not getattr(self.network.config, "quantization_config", None)
+
+    @torch.no_grad()
+    def run(
+        self,
+        tokens: Tensor,
+        read: Sequence[Point] = (),
+        edits: Mapping[Point, Change] | None = None,
+        logits: Logits = "none",
+        cache: Any = None,
+    ) -> Pass:
+        edits, whole = _with_skips(edits or {}), logits != "none" or cache is not None
+        options: dict[str, Any] = {"use_cache": cache is not None}
+        if cache is not None and cache is not True:
+            options["past_key_values"] = cache
+        if logits != "all" and self._keeps_logits:
+            options["logits_to_keep"] = 1
+        points = sorted({*read, *edits}, key=lambda point: (point.layer, list(HOOKS).index(point.hook)))
+        seen, outputs = {}, []
+        with self._envoy.trace(tokens.to(self.network.device), return_dict=True, **options) as tracer:
+            for point in points:
+                hidden = self._visit(point, edits.get(point))
+                if point in read:
+                    seen[point] = self._as_stored(hidden)
+            if not whole:
+                tracer.stop()
+            outputs.append(self._envoy.output)
+        scores = torch.empty(0) if logits == "none" else outputs[0].logits[:, -1 if logits == "last" else slice(None)]
+        return Pass(seen, scores.to(self._device), None if cache is None else outputs[0].get("past_key_values"))
+
+    def _visit(self, point: Point, change: Change | None) -> Tensor:
+        """Inside a trace, wait for the model to reach the point, and edit it there."""
+        module, side = self._locate(*point)
+        envoy = self._envoy.get(module)
+        value = getattr(envoy, side)
+        several = isinstance(value, tuple | list)
+        hidden = value[0] if several else value
+        if change:
+            hidden = hidden + change(self._as_stored(hidden)).to(hidden)
+            setattr(envoy, side, (hidden, *value[1:]) if several else hidden)
+        return hidden
+
+    def _as_stored(self, hidden: Tensor) -> Tensor:
+        """Always a copy, since some blocks go on to add to their tensors in place."""
+        hidden = hidden.to(self._device, torch.float32, copy=not self._centred)
+        return hidden - hidden.mean(-1, keepdim=True) if self._centred else hidden
+
+
+def _with_skips(edits: Mapping[Point, Change]) -> Mapping[Point, Change]:
+    """The stream's middle is reached on its way into the MLP. What is added there must also go around the MLP."""
+
+    def both(layer: int) -> dict[Point, Change]:
+        added: list[Tensor] = []
+        later = edits.get(Point(layer, "output"), torch.zeros_like)
+
+        def middle(x: Tensor) -> Tensor:
+            added.append(edits[Point(layer, "middle")](x))
+            return added[0]
+
+        return {Point(layer, "middle"): middle, Point(layer, "output"): lambda x: added[0] + later(x + added[0])}
+
+    pairs = (both(point.layer) for point in edits if point.hook == "middle")
+    return {**edits, **{point: change for pair in pairs for point, change in pair.items()}}
