@@ -12,17 +12,20 @@ from rich.text import Text
 
 from tempsae.results import AggregateResult, Edge
 
+from .evidence import evidence_lines, test_lines, tests_of
 from .passages import SOURCE, TARGET, passage
 from .terminal import figure, text
 
-Detail = Literal["example", "evidence"] | None
+Detail = Literal["example", "evidence", "test"] | None
 
 _TITLES = {"delayed": "Delayed edges (aggB)", "instantaneous": "Instantaneous edges (M)"}
-_FIGURES = ("lag", "weight", "strength", "support", "lift", "overlap")
-_SPARED_FIRST = ("weight", "overlap", "support")  # when labels would have too little room
+_FIGURES = ("weight", "strength", "support", "lift", "overlap")
+_SPARED_FIRST = ("weight", "overlap", "support", "strength")  # when labels would have too little room
 _LEAST_FEATURE_WIDTH = 18
 _LEAST_IN_SUMMARY = 23  # a table cut to its top rows is there for the labels
 _INDENT = 6
+_MOST_ROWS = 200  # of each kind. --json and the exports have them all.
+_VERDICTS = {"pass": Text("pass", "green"), "fail": Text("FAIL", "bold red"), "inconclusive": Text("unclear", "yellow")}
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Edges:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for kind, title in _TITLES.items():
             found = [edge for edge in self.result.edges if edge.kind == kind]
-            edges = found[: self.limit]
+            edges = found[: self.limit or _MOST_ROWS]
             share = f"the top {len(edges)} of {len(found)}" if len(edges) < len(found) else len(edges) or "none"
             yield Text()
             yield Text(f"{title}: {share}", "bold")
@@ -51,7 +54,7 @@ class Edges:
         yield from (segment for line in header for segment in line)
         for edge, row in zip(edges, rows, strict=True):
             yield from row
-            if below := self._below(edge, options.max_width - _INDENT, console.color_system is not None):
+            for below in self._below(edge, options.max_width - _INDENT, console.color_system is not None):
                 for line in below.wrap(console, options.max_width - _INDENT):
                     yield Segment(" " * _INDENT)
                     yield line
@@ -86,53 +89,49 @@ class Edges:
         mark = "*" if number in self.faint else " "
         return Text.assemble((f"{number:>{digits}}", "dim"), (mark, "yellow"), text(label, colour))
 
-    def _below(self, edge: Edge, width: int, coloured: bool) -> Text | None:
+    def _below(self, edge: Edge, width: int, coloured: bool) -> Iterator[Text]:
         if self.detail == "evidence":
-            return Text("; ".join(_evidence(edge)), "dim")
-        if self.detail == "example" and edge.examples:
+            yield from evidence_lines(edge)
+        elif self.detail == "test" and edge.verdict:
+            yield from test_lines(edge, width, coloured)
+        elif self.detail == "example" and edge.examples:
             example = edge.examples[0]
             remark = Text(" (below the threshold)" if example.below_threshold else "", "yellow")
-            return passage(example, width - remark.cell_len, coloured) + remark
-        return None
+            yield passage(example, width - remark.cell_len, coloured) + remark
 
     def _notes(self, edges: list[Edge]) -> Iterator[str]:
         if any(edge.source in self.faint or edge.target in self.faint for edge in edges):
             yield "* never passed the threshold, so its label comes from weaker activations."
         if any(edge.beyond_token for edge in edges):
             yield "+ still predicts once the source's token is known."
+        if self.detail != "evidence" and any(edge.doubts for edge in edges):
+            yield "`eval`, `show --edge` and the report give each edge's doubts."
         if edges[0].kind == "instantaneous":
             yield self.result.direction
 
 
 def _figures(edges: list[Edge]) -> dict[str, list[Text]]:
     """The columns after the two features, without those that would be empty."""
-    omitted = "overlap" if edges[0].kind == "delayed" else "lag"
-    columns = {
-        name: [Text(figure(getattr(edge, name))) for edge in edges]
-        for name in _FIGURES
-        if name != omitted and any(getattr(edge, name) is not None for edge in edges)
-    }
+    delayed = edges[0].kind == "delayed"
+    columns = {"lag": [Text(edge.lags) for edge in edges]} if delayed else {}
+    for name in _FIGURES:
+        if not (delayed and name == "overlap") and any(getattr(edge, name) is not None for edge in edges):
+            columns[name] = [Text(figure(getattr(edge, name))) for edge in edges]
     if any(edge.beyond_token for edge in edges):
         columns[""] = [Text("+" if edge.beyond_token else "", "green") for edge in edges]
-    if any(edge.verdict for edge in edges):
-        verdicts = {"pass": Text("pass", "green"), "fail": Text("FAIL", "bold red"), None: Text("-")}
-        columns["test"] = [verdicts[edge.verdict] for edge in edges]
+    if any(edge.supported is not None for edge in edges):
+        columns["supported"] = list(map(_supported, edges))
+    for mode in dict.fromkeys(mode for edge in edges for mode in tests_of(edge)):
+        verdicts = (test.verdict if (test := tests_of(edge).get(mode)) else None for edge in edges)
+        columns[mode] = [_VERDICTS.get(verdict or "", Text("-")) for verdict in verdicts]
     return columns
+
+
+def _supported(edge: Edge) -> Text:
+    if edge.supported:
+        return Text("yes, but", "yellow") if edge.doubts else Text("yes", "green")
+    return Text("-") if edge.supported is None else Text("no", "red")
 
 
 def _widest(name: str, cells: list[Text]) -> int:
     return max(len(name), *(cell.cell_len for cell in cells))
-
-
-def _evidence(edge: Edge) -> Iterator[str]:
-    if edge.effect is not None:
-        interval = f"{figure(edge.effect_low)} to {figure(edge.effect_high)}"
-        yield f"effect {figure(edge.effect)} ({interval}), p {figure(edge.p_value)}"
-    if edge.lift_low is not None:
-        yield f"lift {figure(edge.lift_low)} to {figure(edge.lift_high)}"
-    if edge.documents is not None:
-        yield f"{edge.documents:,} document{'' if edge.documents == 1 else 's'}"
-    if edge.partial_correlation is not None and edge.effect is None:
-        yield f"correlation {figure(edge.partial_correlation)} given the token"
-    if edge.recurs is not None:
-        yield f"recurs in {edge.recurs}"

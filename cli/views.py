@@ -53,6 +53,8 @@ def _parts(result: object) -> Iterator[RenderableType]:
                 text(f"On {result.summary()}", "bold"),
                 _eval(result),
             )
+        case results.InterveneResult():
+            yield from (Edges(result, "test"), Text(), text(f"{result.summary()}."))
         case results.AggregateResult() if type(result) is results.AggregateResult:
             yield Edges(result)
         case results.AggregateResult():  # any other analysis
@@ -120,7 +122,13 @@ def _eval(result: results.EvalResult) -> Table:
             ("{} previous token", r.r2_previous_token),
             ("{} both", r.r2_baselines),
         ),
-        "R² added to baselines": phrase(("{}", r.r2_added), ("making {}", r.r2_baselines_and_relations)),
+        "R² added to baselines": phrase(
+            ("{}", r.r2_added),
+            ("making {}", r.r2_baselines_and_relations),
+            ("{} on unrepeated text", r.r2_added_unrepeated),
+            ("by a B refitted without M", r.r2_added),
+        ),
+        "In repeated passages": None if r.repeated_share is None else f"{r.repeated_share:.0%} of held-out tokens",
         "Top 100 in both halves": phrase(
             ("{} delayed", r.split_half_overlap), ("{} instantaneous", r.split_half_overlap_m)
         ),

@@ -1,8 +1,9 @@
 """The codes z of whole sequences, as a sparse [N, n] matrix whose masked rows are empty."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -33,6 +34,7 @@ class Codes:
     position: np.ndarray
     tokens: np.ndarray
     document: np.ndarray
+    repeated: np.ndarray | None = None  # whether each token lies in a passage seen before, where that is known
 
     @classmethod
     def of_active(cls, batch: "Batch", active: tuple["Tensor", ...], n: int) -> Self:
@@ -47,7 +49,9 @@ class Codes:
     @classmethod
     def joined(cls, pieces: Sequence[Self]) -> Self:
         columns = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in _PER_TOKEN)
-        return cls(sparse.vstack([piece.z for piece in pieces], format="csr"), *columns)
+        marks = [piece.repeated for piece in pieces if piece.repeated is not None]
+        whole = cls(sparse.vstack([piece.z for piece in pieces], format="csr"), *columns)
+        return replace(whole, repeated=np.concatenate(marks)) if marks else whole
 
     @classmethod
     def read(cls, path: Path, n: int) -> Self:
@@ -87,6 +91,11 @@ class Codes:
         """How many tokens follow each one in its sequence."""
         return (np.repeat(self.offsets[1:], np.diff(self.offsets)) - 1 - np.arange(len(self))).astype(np.int32)
 
+    @cached_property
+    def fresh(self) -> np.ndarray:
+        """The used tokens that lie in no repeated passage."""
+        return self.mask if self.repeated is None else self.mask & ~self.repeated
+
     def by_sequence(self, *names: str) -> list[list[np.ndarray]]:
         """The per-token columns of these names, each cut into its sequences."""
         return [np.split(getattr(self, name), self.offsets[1:-1]) for name in names]
@@ -105,7 +114,8 @@ class Codes:
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """Some whole sequences."""
-        return type(self)(self.z[rows], *(getattr(self, name)[rows] for name in _PER_TOKEN))
+        columns = {name: getattr(self, name)[rows] for name in _PER_TOKEN}
+        return replace(self, z=self.z[rows], repeated=None if self.repeated is None else self.repeated[rows], **columns)
 
     def only(self, features: np.ndarray) -> Self:
         """These features, renumbered from 0 in the order given."""
@@ -125,10 +135,11 @@ class CodeFiles:
     paths: Sequence[Path]
     n: int
     changes: tuple[Callable[[Codes], Codes], ...] = ()
+    repeated: Sequence[np.ndarray] = ()  # for each file, where that is known
 
     def __iter__(self) -> Iterator[Codes]:
-        for path in self.paths:
-            codes = Codes.read(path, self.n)
+        for path, repeated in zip_longest(self.paths, self.repeated):
+            codes = replace(Codes.read(path, self.n), repeated=repeated)
             for change in self.changes:
                 codes = change(codes)
             if len(codes):
@@ -145,3 +156,16 @@ class CodeFiles:
 
     def documents(self) -> np.ndarray:
         return np.unique(np.concatenate([np.unique(codes.document) for codes in self]))
+
+
+def whole_documents(chunks: Iterable[Codes], entries: int) -> Iterator[Codes]:
+    """The same codes in pieces of about this many non-zeros, with no document cut."""
+    waiting: list[Codes] = []
+    for codes in chunks:
+        start = int(np.searchsorted(codes.document, codes.document[-1]))  # of its last document
+        if start and sum(piece.z.nnz for piece in (*waiting, codes)) >= entries:
+            yield Codes.joined([*waiting, codes.take(slice(start))])
+            waiting, codes = [], codes.take(slice(start, None))
+        waiting.append(codes)
+    if waiting:
+        yield Codes.joined(waiting)

@@ -101,3 +101,16 @@ def command(*arguments, **options):
 
 def flags(settings):
     return [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def token_sae(folder, words):
+    """For the input of the tiny GPT-NeoX's block 0: feature i is 1 on words[i], and 0 on the others."""
+    import torch
+    from sae_lens import StandardSAE, StandardSAEConfig
+
+    vectors = network("gpt_neox").get_input_embeddings().weight.detach()
+    vectors = vectors[tokenizer()("".join(f" {word}" for word in words))["input_ids"]]
+    sae = StandardSAE(StandardSAEConfig(d_in=vectors.shape[1], d_sae=len(words)))
+    sae.W_enc.data, sae.W_dec.data = 2 * torch.linalg.pinv(vectors).contiguous(), vectors.clone()
+    sae.b_enc.data -= 1
+    sae.save_model(folder)

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
+from tempsae import progress
 from tempsae.edges import AggregateResult
 from tempsae.registry import Saves, command
 from tempsae.settings import common
@@ -17,12 +18,22 @@ class AggregateSettings(SelectionOptions, SelectionName):
     dense: Annotated[bool, About("Also save aggB as an [n, n] matrix.", incidental=True)] = False
 
 
-@command("aggregate", AggregateSettings, "runs/gpt2", "runs/gpt2 --min-lag 3 --top 50", saves=Saves(("edges",)))
+@command(
+    "aggregate",
+    AggregateSettings,
+    "runs/gpt2 --rank general --min-lag 2",
+    "runs/gpt2 --rank general --group legal --against-group wiki --name legal",
+    "runs/gpt2 --source 12 --name mine",
+    saves=Saves(("edges",)),
+)
 def aggregate(settings: AggregateSettings) -> AggregateResult:
-    """Max-pool the lags into aggB, and rank the top edges of aggB and M."""
+    """Max-pool the lags into aggB, and select the top delayed and instantaneous edges."""
     from tempsae.evidence.selection import Selection
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
 
     run = Run(settings.run)
-    return Selection.choose(run, settings).save(Saved(run, settings.name), settings.dense)
+    result = Selection.choose(run, settings).save(Saved(run, settings.name), settings.dense)
+    if settings.rank != "general" and not (settings.edge or run.dense or run.planted):
+        progress.note("This ranking favours fixed phrases. `--rank general` finds relations that go beyond them.")
+    return result

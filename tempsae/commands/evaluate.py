@@ -1,14 +1,17 @@
 """`eval`: the dictionary, the relations and each selected edge, on held-out documents."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from tempsae.edges import (
     AggregateResult,
+    ByGroup,
+    Counts,
     Edge,
     LiftInterval,
     Recurrence,
     Recurs,
+    Support,
     TokenControl,
 )
 from tempsae.errors import InputError
@@ -42,7 +45,7 @@ class EvalResult(AggregateResult):
     l0: float
     dead_share: float
     ce_recovered: float | None
-    r2: float  # of z_t from earlier tokens
+    r2: float  # of z_t from earlier tokens. This and `r2_added` score a B refitted without M.
     r2_with_m: float  # of the run's own B and M together
     r2_own_past: float
     r2_previous_token: float | None
@@ -54,9 +57,13 @@ class EvalResult(AggregateResult):
     shuffled_max_strength: float | None
     weakest_top_strength: float | None  # of the 100th delayed edge, to set beside the shuffled one
     against: list[Recurrence]
+    r2_added_unrepeated: float | None = None  # `r2_added` on the tokens outside repeated passages
+    repeated_share: float | None = None  # of the held-out tokens
 
     def summary(self) -> str:
-        return f"{self.tokens:,} held-out tokens of {self.documents:,} documents"
+        judged = [edge for edge in self.edges if edge.lag and edge.supported is not None]
+        verdict = f"; {sum(bool(edge.supported) for edge in judged)} of {len(judged)} delayed edges are supported"
+        return f"{self.tokens:,} held-out tokens of {self.documents:,} documents{verdict if judged else ''}"
 
 
 @command(
@@ -66,7 +73,7 @@ class EvalResult(AggregateResult):
     "runs/seed-123 --against runs/seed-456",
     saves=Saves(
         ("eval",),
-        (LiftInterval, TokenControl, Recurs),
+        (Counts, LiftInterval, Support, ByGroup, TokenControl, Recurs),
         "held-out scores, lift intervals and controls",
         lambda run: not run.planted,
     ),
@@ -75,12 +82,11 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     """Measure the dictionary, the relations and each top edge on held-out documents."""
     from tempsae import devices
     from tempsae.artifacts import capacity
-    from tempsae.evidence.counts import tally
+    from tempsae.evidence.held_out import with_held_out_evidence
     from tempsae.evidence.recurrence import recurrence, require_comparable
     from tempsae.evidence.run_scores import run_scores
-    from tempsae.evidence.selection import Selection
+    from tempsae.evidence.selection import Selection, warn_of_repeats
     from tempsae.evidence.splicing import ce_recovered
-    from tempsae.evidence.token_control import token_controls
     from tempsae.fit.refit.moments import memory_needed
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
@@ -100,17 +106,15 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     if run.site and settings.splice_tokens and not run.dictionary.transcodes:
         dictionary = run.dictionary.to(device)
         recovered = ce_recovered(settings.language_model(run.site), dictionary, held_out, settings.splice_tokens)
-    evidence: list[Any] = []  # of each kind, a record for every edge
-    if not run.dense:
-        evidence.append(tally(held_out, edges, held_out.documents()).lift_intervals(settings.seed))
-    if run.site:
-        evidence.append(token_controls(edges, held_out))
+    edges = with_held_out_evidence(run, edges, settings.seed)
+    warn_of_repeats(edges)
     if compared := [recurrence(edges, run, other, selection.options.min_lag) for other in others]:
-        evidence.append(Recurs(sum(found)) for found in zip(*(each for each, _ in compared), strict=True))
+        recurs = (Recurs(sum(found)) for found in zip(*(each for each, _ in compared), strict=True))
+        edges = list(map(Edge.joined, edges, recurs))
 
     result = EvalResult(
         run.path,
-        list(map(Edge.joined, edges, *evidence)),
+        edges,
         selection.direction,
         **vars(run.manifest.quality),
         ce_recovered=recovered,

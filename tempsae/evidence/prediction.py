@@ -33,6 +33,7 @@ class Scores:
     r2_baselines: float | None
     r2_baselines_and_relations: float | None
     r2_added: float | None
+    r2_added_unrepeated: float | None = None
 
 
 class TokenTable:
@@ -72,10 +73,10 @@ def score(
     fitted on training documents that its token table has not seen.
     """
     size = 1 + max(int(codes.tokens.max()) for part in (training, held_out) for codes in part)
-    test = _products(held_out, own, past, full, TokenTable(training, own.mean, size), "held-out")
-    total = float((test[:, _TRUTH, _TRUTH] - test[:, _ONE, _TRUTH] ** 2 / test[:, _ONE, _ONE]).sum())
+    fresh, repeated = _products(held_out, own, past, full, TokenTable(training, own.mean, size), "held-out")
 
-    def r2(series: list[int], weights: np.ndarray | None = None) -> float:
+    def r2(series: list[int], weights: np.ndarray | None = None, test: np.ndarray = fresh + repeated) -> float:
+        total = float((test[:, _TRUTH, _TRUTH] - test[:, _ONE, _TRUTH] ** 2 / test[:, _ONE, _ONE]).sum())
         u = np.zeros(test.shape[:2])
         u[:, series], u[:, _TRUTH] = 1 if weights is None else weights, -1
         return 1 - float(np.einsum("na,nab,nb->", u, test, u)) / max(total, 1e-30)
@@ -87,16 +88,18 @@ def score(
         return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), None, None, None)
     count = max(1, round(len(documents) * min(0.2, _BLEND_TOKENS / sum(map(len, training)))))
     table = TokenTable(training.in_documents(documents[count:]), own.mean, size)
-    fit = _products(training.in_documents(documents[:count]), own, past, None, table, "training")
-    baselines, both = (r2(series, _blend(fit, series)) for series in (_BASELINES, [*_BASELINES, _PAST]))
-    return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), baselines, both, both - baselines)
+    fit = _products(training.in_documents(documents[:count]), own, past, None, table, "training").sum(0)
+    blends = [(series, _blend(fit, series)) for series in (_BASELINES, [*_BASELINES, _PAST])]
+    baselines, both = (r2(*blend) for blend in blends)
+    unrepeated = r2(*blends[1], fresh) - r2(*blends[0], fresh) if fresh[0, _ONE, _ONE] > 1 else None
+    return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), baselines, both, both - baselines, unrepeated)
 
 
 def _products(
     chunks: CodeFiles, own: Relations, past: Relations, full: Relations | None, table: TokenTable, part: str
 ) -> np.ndarray:
-    """[n, 7, 7] sums over the used tokens."""
-    sums = torch.zeros(own.n, 7, 7, dtype=torch.float64)
+    """[2, n, 7, 7] sums over the used tokens: those outside repeated passages, and those inside."""
+    sums = torch.zeros(2, own.n, 7, 7, dtype=torch.float64)
     done, total = 0, sum(map(len, chunks))
     for chunk in chunks:
         for codes in chunk.pieces(max(256, _CELLS // own.n)):
@@ -108,10 +111,11 @@ def _products(
                 table.predict(codes),
             ]
             series += [past.predict(codes), truth, *([full.predict(codes)] if full else [])]
-            used = [torch.from_numpy(one[codes.mask]) for one in series]
-            for a, one in enumerate(used):
-                for b, other in enumerate(used[: a + 1]):
-                    sums[:, a, b] += torch.linalg.vecdot(one, other, dim=0)
+            for total_of, rows in zip(sums, (codes.fresh, codes.mask & ~codes.fresh), strict=True):
+                used = [torch.from_numpy(one[rows]) for one in series]
+                for a, one in enumerate(used):
+                    for b, other in enumerate(used[: a + 1]):
+                        total_of[:, a, b] += torch.linalg.vecdot(one, other, dim=0)
             progress.step(f"Predicting {part} codes", done := done + len(codes), total)
     return (sums + sums.tril(-1).mT).numpy()
 

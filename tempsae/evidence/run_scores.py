@@ -20,7 +20,7 @@ from tempsae.settings.selection import SelectionOptions
 
 def run_scores(run: Run, selection: SelectionOptions, device: torch.device, seed: int) -> dict[str, Any]:
     """Named as the fields of `eval`'s result."""
-    relations, ranking = run.relations, replace(selection, top=TOP)
+    relations, ranking = run.relations, replace(selection, top=TOP, source=(), target=(), edge=())
     training, penalty = run.training_codes.only(relations.kept), run.manifest.settings["refit_penalty"]
     scores = _predict(run, training, penalty, device, seed)
     overlaps: tuple[int | None, int | None] = (None, None)
@@ -34,7 +34,9 @@ def run_scores(run: Run, selection: SelectionOptions, device: torch.device, seed
         overlaps = controls.split_half_overlap(training, refitted, ranking, seed)
         shuffled = controls.shuffled_max_strength(training, refitted, ranking, seed)
     strengths = np.abs(relations.strength(top_edges(relations, ranking)[0]))
+    fresh = sum(int(codes.fresh.sum()) for codes in run.held_out_codes)
     return asdict(scores) | {
+        "repeated_share": 1 - fresh / run.manifest.quality.tokens if run.site else None,
         "split_half_overlap": overlaps[0],
         "split_half_overlap_m": overlaps[1],
         "shuffled_max_strength": shuffled,

@@ -9,10 +9,10 @@ import numpy as np
 
 from tempsae.codes import Codes
 from tempsae.edges import Context, Example, Feature, Link, Passages
-from tempsae.evidence.counts import ByFeature
+from tempsae.graph.occurrences import ByFeature, Chances
 from tempsae.lm.vocabulary import BROKEN, Vocabulary
 
-PASSAGES = 5  # for each feature and edge, from different documents
+PASSAGES = 5  # for each feature and edge, from different documents and in different words
 TOP_TOKENS = 10
 SILENT = "(never fired)"
 _STRONGEST = 20  # firings that label a feature which never passes the threshold
@@ -24,7 +24,12 @@ class _Spot(NamedTuple):
     document: int
     ids: tuple[int, ...]  # the whole sequence
     position: int
+    lag: int
     values: tuple[float, ...]
+
+    @property
+    def wording(self) -> tuple[int, ...]:
+        return self.ids[max(0, self.position - 3) : self.position + self.lag + 3]
 
 
 @dataclass
@@ -61,10 +66,9 @@ class Collector:
             best = np.argsort(-values, kind="stable")[:_STRONGEST]
             found = zip(values[best].tolist(), map(text_at, rows[best].tolist()), strict=True)
             seen.strongest = sorted([*seen.strongest, *found], reverse=True)[:_STRONGEST]
-            _keep_best(seen.spots, codes, rows, values[None])
+            _keep_best(seen.spots, codes, Chances(rows, rows * 0, values, values), values)
         for edge, spots in zip(self._edges, self._spots, strict=True):
-            rows, *both = columns.chances(edge)
-            _keep_best(spots, codes, rows, np.stack(both))
+            _keep_best(spots, codes, *_showing(edge, columns))
 
     def features(self) -> list[Feature]:
         return [self._feature(feature, seen) for feature, seen in sorted(self._seen.items())]
@@ -82,12 +86,12 @@ class Collector:
     def passages(self, features: Sequence[Feature]) -> list[Passages]:
         labels = {feature.id: feature.label for feature in features}
         return [
-            Passages(labels[edge.source], labels[edge.target], [self._example(spot, edge.lag) for spot in spots])
+            Passages(labels[edge.source], labels[edge.target], [self._example(spot) for spot in spots])
             for edge, spots in zip(self._edges, self._spots, strict=True)
         ]
 
-    def _example(self, spot: _Spot, lag: int) -> Example:
-        text, spans = self._vocabulary.passage(spot.ids, [spot.position, spot.position + lag], _BEFORE, _AFTER)
+    def _example(self, spot: _Spot) -> Example:
+        text, spans = self._vocabulary.passage(spot.ids, [spot.position, spot.position + spot.lag], _BEFORE, _AFTER)
         return Example(text, spans[0], spans[1], spot.values[0], spot.values[1], spot.score <= self._threshold)
 
 
@@ -104,16 +108,27 @@ def _sequence(codes: Codes, row: int) -> tuple[int, ...]:
     return tuple(codes.tokens[row - codes.position[row] : row + codes.remaining[row] + 1].tolist())
 
 
-def _keep_best(spots: list[_Spot], codes: Codes, rows: np.ndarray, values: np.ndarray) -> None:
-    """Merge in the rows whose smallest value is largest, one for each document. `values` is [features, rows]."""
-    score = values.min(0)
+def _showing(edge: Link, columns: ByFeature) -> tuple[Chances, np.ndarray]:
+    """The places that show an edge, and their scores: both features fire, or for a negative edge, only the source."""
+    found = columns.chances(edge)
+    if edge.sign > 0:
+        return found, np.minimum(found.source, found.target)
+    found = found.take((found.lag == edge.lag) & ~np.isin(found.row, found.row[found.target > 0]))
+    return found, found.source
+
+
+def _keep_best(spots: list[_Spot], codes: Codes, places: Chances, score: np.ndarray) -> None:
+    """Merge in the places with the highest scores: one for each document, and one for each wording."""
     order = np.flatnonzero(score > (spots[-1].score if len(spots) == PASSAGES else 0))
     order = order[np.argsort(-score[order], kind="stable")]
-    for at in order[np.sort(np.unique(codes.document[rows[order]], return_index=True)[1])[:PASSAGES]]:
-        row = rows[at]
-        where = (int(codes.document[row]), _sequence(codes, row), int(codes.position[row]))
-        spots.append(_Spot(float(score[at]), *where, tuple(values[:, at].tolist())))
-    best: dict[int, _Spot] = {}
+    for at in order[np.sort(np.unique(codes.document[places.row[order]], return_index=True)[1])[: 4 * PASSAGES]]:
+        row, lag, *values = (column[at].item() for column in places)
+        where = (int(codes.document[row]), _sequence(codes, row), int(codes.position[row]), lag)
+        spots.append(_Spot(float(score[at]), *where, tuple(values)))
+    best: list[_Spot] = []
     for spot in sorted(spots, key=lambda spot: -spot.score):
-        best.setdefault(spot.document, spot)
-    spots[:] = list(best.values())[:PASSAGES]
+        if len(best) < PASSAGES and not any(
+            spot.document == one.document or spot.wording == one.wording for one in best
+        ):
+            best.append(spot)
+    spots[:] = best

@@ -22,7 +22,7 @@ from tempsae.model.dictionary import Dictionary
 from tempsae.model.fitted import Model
 from tempsae.model.relations import Relations
 from tempsae.model.usage import Usage
-from tempsae.runs.folder import CHECKPOINT, finish_run
+from tempsae.runs.folder import CHECKPOINT, GROUPS, finish_run
 from tempsae.store.split import first_tokens
 
 LOW_EXPLAINED_VARIANCE = 0.5
@@ -147,6 +147,10 @@ def _save(job: Job, model: Model, codes: list[CodeFiles], facts: dict[str, Any])
     if (tokenizer := files.inside(store.path, vocabulary.FILE)).exists():
         written.append(job.folder / vocabulary.FILE)
         files.write_bytes(written[-1], tokenizer.read_bytes())
+    if groups := store.groups:
+        written.append(job.folder / GROUPS)
+        files.write_arrays(written[-1], {"group": groups.of_document})
+        facts["groups"] = groups.names
     facts |= {"site": store.site, "outlier_cutoff": store.cutoff, "data": store.manifest.settings.get("data")}
     finish_run(
         job.folder, model, written, settings=job.identity, documents=int(store.index.document.max()) + 1, **facts

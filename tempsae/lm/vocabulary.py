@@ -3,6 +3,7 @@
 A byte-level token can hold part of a character, so not every gap between tokens is a gap in the text.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from tempsae.lm.site import Site
 
 FILE = "tokenizer.json"  # kept in stores and runs, so that reading examples needs no model and no network
 BROKEN = "\ufffd"
+CUT = "…"  # stands for a character that a sequence's start or end cuts
 
 Span = tuple[int, int]
 
@@ -62,4 +64,5 @@ class Vocabulary:
         lead = text[offset(min(marked) - before, -1) : first].lstrip(BROKEN)
         trail = text[last : offset(max(marked) + 1 + after, 1)].rstrip(BROKEN)
         shift = first - len(lead)
-        return lead + text[first:last] + trail, [(start - shift, end - shift) for start, end in spans]
+        whole = re.sub(f"^{BROKEN}+|{BROKEN}+$", lambda cut: CUT * len(cut[0]), lead + text[first:last] + trail)
+        return whole, [(start - shift, end - shift) for start, end in spans]

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tempsae.artifacts import files, folders
-from tempsae.codes import CodeFiles, Codes
+from tempsae.codes import CodeFiles, Codes, Groups
 from tempsae.errors import InputError
 from tempsae.lm.site import Site
 from tempsae.model.relations import Relations
 from tempsae.runs.manifest import RunManifest
+from tempsae.runs.repeats import with_repeats
 from tempsae.settings.base import Location
 
 if TYPE_CHECKING:  # torch is imported only once the dictionary is asked for
@@ -23,6 +24,7 @@ if TYPE_CHECKING:  # torch is imported only once the dictionary is asked for
 
 DICTIONARY = "dictionary.safetensors"
 RELATIONS = "relations.safetensors"
+GROUPS = "groups.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 LOG = "log.jsonl"
 
@@ -63,11 +65,18 @@ class Run:
 
     @cached_property
     def training_codes(self) -> CodeFiles:
-        return self._codes("training")
+        """With text, these and the held-out codes have their repeated passages marked."""
+        codes = self._codes("training")
+        return with_repeats([codes], self.site.bos) if self.site else codes
 
     @cached_property
     def held_out_codes(self) -> CodeFiles:
-        return self._codes("held-out")
+        codes = self._codes("held-out")
+        return with_repeats([self.training_codes, codes], self.site.bos) if self.site else codes
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        return Groups(self.manifest.groups, self._arrays(GROUPS)["group"]) if self.manifest.groups else None
 
     def _codes(self, part: str) -> CodeFiles:
         seals = {name: seal for name, seal in self.manifest.files.items() if name.startswith(f"codes/{part}-")}
@@ -79,6 +88,10 @@ class Run:
             except ValueError as error:
                 raise files.damaged(path, f"it does not hold codes ({error})") from error
         return codes
+
+    def require_features(self, *features: int) -> None:
+        if (largest := max(features, default=0)) >= (count := self.manifest.features):
+            raise InputError(f"{self.path} has no feature {largest}. Its features are 0 to {count - 1}.")
 
     def require_site(self, command: str) -> Site:
         if self.site is None:

@@ -35,6 +35,7 @@ class RunManifest(Struct, kw_only=True):
     outlier_cutoff: float | None = None
     data: list[dict[str, Any]] | None = None  # a fingerprint of each source of text
     documents: int = 0
+    groups: list[str] = []  # from --group-field
     # How it was fitted.
     relations: Literal["refit", "joint", "square"]
     tokens: int | None = None

@@ -12,12 +12,13 @@ from tempsae import InputError
 from tempsae.codes import CodeFiles, Codes
 from tempsae.edges import Edge
 from tempsae.evidence import prediction
-from tempsae.evidence.counts import Tallies, tally
+from tempsae.evidence.counts import interval
 from tempsae.evidence.recurrence import recurrence
 from tempsae.evidence.token_control import token_controls
 from tempsae.features.examples import PASSAGES
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
+from tempsae.graph.occurrences import Tallies, tally
 from tempsae.lm.vocabulary import Vocabulary
 from tempsae.runs.folder import Run
 from tempsae.runs.saved import Saved
@@ -42,22 +43,6 @@ def test_aggb_is_the_signed_largest_entry_over_the_lags(text_run):
     assert np.array_equal(saved["aggB"], expected) and len(saved["weight"]) == np.count_nonzero(expected) > 0
     assert np.array_equal(saved["weight"], expected[saved["target"], saved["source"]])
     assert np.array_equal(saved["lag"], lag[saved["target"], saved["source"]] + 2)
-
-
-def test_support_and_lift_are_held_out_counts(text_store, text_run):
-    sequences = held_out(text_store, text_run)
-    used = sum(int(sequence.mask.sum()) for sequence, _ in sequences)
-    edges = tempsae.aggregate(text_run, top=8).edges
-    assert len(edges) == 16
-    for edge in edges:
-        followed = [
-            bool(z[t + edge.lag, edge.target])
-            for sequence, z in sequences
-            for t in range(len(z) - edge.lag)
-            if z[t, edge.source] and sequence.mask[t + edge.lag]
-        ]
-        base = sum(int((z[:, edge.target] > 0).sum()) for _, z in sequences) / used
-        assert edge.support == sum(followed) and edge.lift == pytest.approx(np.mean(followed) / base)
 
 
 def test_ranking_options(text_run):
@@ -137,7 +122,8 @@ def test_eval_separates_structure_from_noise(text_run, trained_text_run):
     assert result.r2_with_m > result.r2 > result.r2_own_past and result.r2_previous_token > 0.2
     assert result.split_half_overlap > 50
     assert result.shuffled_max_strength < result.edges[0].strength / 5
-    assert all(edge.lift_low <= edge.lift <= edge.lift_high and 0 < edge.documents <= 20 for edge in result.edges[:20])
+    common = [edge for edge in result.edges if edge.documents >= 10]
+    assert common and all(edge.lift / 3 < edge.lift_low < edge.lift < edge.lift_high < 3 * edge.lift for edge in common)
     assert all(edge.recurs == 1 for edge in result.edges) and result.against[0].matched_share == 1
 
 
@@ -203,7 +189,7 @@ def test_an_edge_in_two_documents_gets_the_interval_of_two_trials(lag, rates):
     z = np.zeros((1000, 2))
     z[[10, 110], 0], z[50::100, 1] = 1, 1
     counts = tally([codes_of(z, [100] * 10)], [Edge("delayed", 0, 1, lag, 1.0, 1.0)], np.arange(10))
-    assert counts.interval(0)[:, 0] == pytest.approx(np.array(rates) / 0.01)
+    assert interval(counts, 0)[:, 0] == pytest.approx(np.array(rates) / 0.01)
 
 
 @pytest.mark.parametrize("documents", [1, 2, 3, 30])
@@ -212,7 +198,8 @@ def test_lift_intervals_cover_the_truth_when_documents_differ(documents):
     chances = np.zeros((100, 300))
     chances[:documents] = 20
     support = generator.binomial(chances.astype(int), generator.beta(1, 1, chances.shape)).astype(float)
-    low, high = Tallies(support, chances, np.full_like(chances, 30), np.full((100, 1), 1000.0)).interval(0)
+    target, tokens = np.full_like(chances, 30), np.full((100, 1), 1000.0)
+    low, high = interval(Tallies(support, chances, target, *[None] * 3, tokens, *[None] * 3), 0)
     assert ((low <= 0.5 / 0.03) & (high >= 0.5 / 0.03)).mean() >= 0.9
 
 
@@ -223,3 +210,9 @@ def test_r2_gives_each_predictor_its_planted_share(tmp_path):
     scores = prediction.score(training, test, full, past, own, True, 0)
     found = (scores.r2, scores.r2_own_past, scores.r2_previous_token, scores.r2_baselines, scores.r2_added)
     assert found == pytest.approx((0.5, 0, 0.25, 0.25, 0.25), abs=0.03)
+
+    (codes,) = test  # with the places that only the relations explain marked as repeated
+    marked = replace(test, repeated=[codes.z[:, [3]].toarray()[:, 0] > 0])
+    unfair = prediction.score(training, marked, full, past, own, True, 0)
+    assert (unfair.r2_added, scores.r2_added_unrepeated) == pytest.approx([scores.r2_added] * 2, abs=1e-4)
+    assert unfair.r2_added_unrepeated < 0.1

@@ -57,7 +57,7 @@ def torch_state():
     [torch.no_grad, torch.inference_mode, in_float64, lambda: torch.device("meta"), lambda: torch.autocast("cpu")],
 )
 def test_a_callers_torch_defaults_change_no_result_and_are_kept(tmp_path, array_store, setting):
-    options = {"latents": 16, "topk": 2, "tau": 2, "tokens": 2000, "refit_tokens": 2000}
+    options = {"latents": 16, "topk": 2, "tau": 2, "tokens": 8000}
     plain = tempsae.train(array_store, out=tmp_path / "plain", **options).path
     with setting():
         before = torch_state()

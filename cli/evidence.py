@@ -1,0 +1,57 @@
+"""An edge's evidence and causal tests, as the lines below its row."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from tempsae.edges import CausalTest, Edge
+
+from .passages import passage
+from .terminal import figure, text
+
+
+def tests_of(edge: Edge) -> dict[str, CausalTest]:
+    """By mode. A result that names no mode is of steering."""
+    return edge.tests or ({edge.mode or "steer": edge.part(CausalTest)} if edge.verdict else {})
+
+
+def evidence_lines(edge: Edge) -> Iterator[Text]:
+    yield text("; ".join(_figures(edge)), "dim")
+    if found := [f"{name} {counts.support:,}" for name, counts in edge.groups.items() if counts.support]:
+        yield text(f"support by group: {', '.join(found)}", "dim")
+    yield from (text(doubt, "yellow") for doubt in edge.doubts)
+
+
+def _figures(edge: Edge) -> Iterator[str]:
+    if edge.lift_low is not None:
+        yield f"lift {figure(edge.lift_low)} to {figure(edge.lift_high)}"
+    if edge.lift_within is not None:
+        yield f"{figure(edge.lift_within)} within documents"
+    if edge.documents is not None:
+        yield f"{edge.documents:,} document{'' if edge.documents == 1 else 's'}"
+    for share, what in ((edge.phrase_share, "one phrase"), (edge.repeated_share, "repeated")):
+        if share is not None:
+            yield f"{share:.0%} {what}"
+    if edge.partial_correlation is not None:
+        yield f"correlation {figure(edge.partial_correlation)} given the token"
+    if edge.recurs is not None:
+        yield f"recurs in {edge.recurs}"
+
+
+def test_lines(test: CausalTest, width: int, coloured: bool) -> Iterator[Text]:
+    yield text("; ".join(_outcome(test)), "dim")
+    for when, example in vars(test.edited).items() if test.edited else ():
+        label = text(f"{when:<6} {figure(example.target_activation):>6}  ", "dim")
+        yield label + passage(example, width - label.cell_len, coloured)
+
+
+def _outcome(test: CausalTest) -> Iterator[str]:
+    if test.effect is not None:
+        interval = f"{figure(test.effect_low)} to {figure(test.effect_high)}"
+        yield f"effect {figure(test.effect)} ({interval}), p {figure(test.p_value)}"
+    if test.effect_share is not None:
+        yield f"{test.effect_share:.0%} of the target"
+    if test.beats_other_feature is not None:
+        yield f"{'beats' if test.beats_other_feature else 'does not beat'} another feature at that token"
+    if test.reason:
+        yield test.reason

@@ -1,0 +1,106 @@
+"""Whether held-out text bears an edge out, and in words, what speaks against it.
+
+Each document's sum of the two activations' product is set against USEFUL_LIFT times what the target's mean in that same
+document would give, so a topic cannot help. The documents' differences get a one-sided t test.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.special import pdtr, stdtr
+from scipy.stats import false_discovery_control
+
+from tempsae.codes import CodeFiles, Groups
+from tempsae.edges import ByGroup, Edge, GroupCounts, Support
+from tempsae.evidence.counts import known
+from tempsae.graph.general import NEAR_DUPLICATE
+from tempsae.graph.occurrences import FEWEST_DOCUMENTS, USEFUL_LIFT, Tallies, ratio, tally
+
+FALSE_DISCOVERIES = 0.05
+FEWEST_HELD_OUT = 15  # documents
+LEAST_LIFT = 1.2  # of `lift_within`, which faint firings dilute
+# Features of one token compete for TopK's places and leak into one another, so an edge of M must do more.
+USEFUL_LIFT_OF_M, LEAST_STRENGTH = 3.0, 0.1
+CANCELLING = 0.3  # the two vectors' cosine, as a share of the strength and against its sign
+GENERAL_DOCUMENTS, GENERAL_PHRASE_SHARE, GENERAL_LIFT = 10, 0.5, 2.0
+MOST_GROUPS = 30
+
+DENSE = Support(
+    supported=False, doubts=["Not enough evidence: dense features are never off, so nothing can be counted."]
+)
+
+
+def support(edges: Sequence[Edge], found: Tallies, has_tokens: bool) -> Iterator[Support]:
+    """`found` is by document."""
+    occurrences, expected = found.support.sum(0), found.expected.sum(0)
+    lifts, p_values = ratio(occurrences, expected), _p_values(edges, found)
+    phrase_shares = known(ratio(found.commonest_phrase, occurrences * has_tokens))
+    for at, (edge, lift, phrase) in enumerate(zip(edges, known(lifts), phrase_shares, strict=True)):
+        documents, repeats = int(found.documents[at]), int(found.repeats[at])
+        against = [*_too_little(edge, found, at)] or [*_objections(edge, lift or 0.0, p_values[at])]
+        caveats = []
+        if repeats > occurrences[at]:
+            caveats.append(f"{repeats / (repeats + occurrences[at]):.0%} of its occurrences are in repeated passages.")
+        if edge.lag and edge.sign > 0 and phrase and phrase >= GENERAL_PHRASE_SHARE and documents >= FEWEST_DOCUMENTS:
+            caveats.append(f"One fixed phrase makes up {phrase:.0%} of it.")
+        wide = edge.sign > 0 and documents >= GENERAL_DOCUMENTS and (lift or 0) >= GENERAL_LIFT
+        general = bool(wide and (phrase or 0) < GENERAL_PHRASE_SHARE) if has_tokens else None
+        yield Support(
+            phrase_share=phrase, lift_within=lift, general=general, supported=not against, doubts=against + caveats
+        )
+
+
+def _too_little(edge: Edge, found: Tallies, at: int) -> Iterator[str]:
+    if (held_out := len(found.tokens)) < FEWEST_HELD_OUT:
+        yield f"Not enough evidence: {FEWEST_HELD_OUT} held-out documents are needed, and the run has {held_out}."
+    elif edge.sign > 0 and (count := found.documents[at]) < FEWEST_DOCUMENTS:
+        yield f"Not enough evidence: it occurs in {count} of the held-out documents, repeats aside."
+    elif edge.sign < 0 and (count := np.count_nonzero(found.expected[:, at])) < FEWEST_DOCUMENTS:
+        yield f"Not enough evidence: both features fire in {count} of the held-out documents, repeats aside."
+
+
+def _objections(edge: Edge, lift: float, p_value: float) -> Iterator[str]:
+    if edge.sign > 0 and lift < LEAST_LIFT:
+        yield f"Within documents, the target is only {lift:.2g} times as likely after the source: it may be a topic."
+    elif edge.sign < 0 and lift > 1 / LEAST_LIFT:
+        yield f"The weight is negative, yet the target is {lift:.3g} times as likely after the source."
+    elif p_value > FALSE_DISCOVERIES:
+        yield f"Not enough evidence that it changes the target's activation by a factor of {_useful(edge):g}."
+    if edge.lag:
+        return
+    if abs(overlap := edge.overlap or 0) >= NEAR_DUPLICATE:
+        yield "The two features are near-duplicates."
+    elif abs(edge.strength) < LEAST_STRENGTH:
+        yield "It is so weak that one feature may only leak into the other."
+    elif -overlap / edge.strength >= CANCELLING:
+        yield "The target's vector undoes part of the source's, so it may only correct the dictionary's error."
+
+
+def _useful(edge: Edge) -> float:
+    return USEFUL_LIFT if edge.lag else USEFUL_LIFT_OF_M
+
+
+def _p_values(edges: Sequence[Edge], found: Tallies) -> np.ndarray:
+    """Adjusted by Benjamini and Hochberg's rule, over all the edges."""
+    negative, units = np.array([edge.sign < 0 for edge in edges], bool), len(found.tokens)
+    if units < 2 or not edges:
+        return np.ones(len(edges))
+    product, expected = found.product.astype(float), found.expected_product
+    useful = np.array([_useful(edge) for edge in edges])
+    excess = np.where(negative, expected / useful - product, product - useful * expected)
+    t = np.nan_to_num(ratio(excess.mean(0), excess.std(0, ddof=1) / units**0.5))
+    # A rare target is absent from every document alike, which a t test would take for certainty.
+    absent_by_chance = pdtr(found.support.sum(0), found.expected.sum(0) / useful)
+    return false_discovery_control(np.maximum(stdtr(units - 1, -t), absent_by_chance * negative))
+
+
+def by_group(edges: Sequence[Edge], held_out: CodeFiles, groups: Groups) -> list[ByGroup]:
+    """For the MOST_GROUPS groups with the most held-out documents."""
+    sizes = np.bincount(groups.of_document[held_out.documents()])
+    records = [ByGroup() for _ in edges]
+    for number in np.sort(np.argsort(-sizes, kind="stable")[: min(MOST_GROUPS, np.count_nonzero(sizes))]):
+        found = tally(held_out.in_documents(np.flatnonzero(groups.of_document == number)), edges)
+        lifts = known(ratio(found.support[0], found.expected[0]))
+        for record, count, documents, lift in zip(records, found.support[0], found.documents, lifts, strict=True):
+            record.groups[groups.names[number]] = GroupCounts(int(count), int(documents), lift)
+    return records

@@ -1,0 +1,113 @@
+"""From the options of `aggregate` to its links. It is given the training codes, and never the held-out ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tempsae import progress
+from tempsae.codes import CodeFiles
+from tempsae.edges import Link
+from tempsae.graph import general, ranking
+from tempsae.graph.occurrences import FEWEST_DOCUMENTS, USEFUL_LIFT, Tallies, tally
+from tempsae.graph.profiles import Profiles
+from tempsae.graph.tokens import FeatureTokens
+from tempsae.model.relations import Edges, Relations
+from tempsae.settings.selection import Pair, SelectionOptions
+
+SETS_APART = 3.0  # times as many excess occurrences a token, in one group as in the other
+_SHORTLIST = 2000  # delayed links whose occurrences are counted, and a quarter as many of M
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a ranking may read besides the relations."""
+
+    codes: CodeFiles  # of --group, if there is one
+    against: CodeFiles | None  # of --against-group
+    directions: np.ndarray  # [n, d] unit decoder rows
+    piece: Callable[[int], str] | None  # a token's text
+
+
+def by_weight(relations: Relations, options: SelectionOptions) -> list[Link]:
+    return [link for edges in ranking.top_edges(relations, options) for link in ranking.links(relations, edges)]
+
+
+def by_weight_in_group(relations: Relations, options: SelectionOptions, training: Training) -> list[Link]:
+    """The paper's order, among the edges that the group's documents bear out."""
+    links = by_weight(relations, replace(options, top=max(2 * _SHORTLIST, 3 * options.top)))
+    kept = _in_group(links, tally(training.codes, links), training.against) > 0
+    kinds = (
+        [link for link, ok in zip(links, kept, strict=True) if ok and bool(link.lag) == late] for late in (True, False)
+    )
+    return [link for kind in kinds for link in kind[: options.top]]
+
+
+def by_generality(relations: Relations, options: SelectionOptions, training: Training) -> list[Link]:
+    codes, documents = training.codes, len(training.codes.documents())
+    tokens = FeatureTokens.of(codes, relations.n, training.piece)
+    edges = ranking.eligible(relations, relations.edges, options)
+
+    def best(links: list[Link], score: np.ndarray, shortlist: int) -> list[Link]:
+        places = general.varied_order(links, score, tokens.word, max(shortlist, 3 * options.top), distinct=False)
+        links, score = [links[place] for place in places], score[places]
+        found = tally(codes, links)
+        score = score * general.generality(links, found, documents)
+        if training.against:
+            score = score * _in_group(links, found, training.against)
+        by_hand = bool(options.source or options.target)
+        return [links[place] for place in general.varied_order(links, score, tokens.word, options.top, not by_hand)]
+
+    progress.step("Ranking", 0, 3)
+    late = general.delayed(relations, edges.take(edges.lag >= options.min_lag), codes, tokens, options.min_lag)
+    progress.step("Ranking", 1, 3)
+    chosen = best(*late, _SHORTLIST)
+    progress.step("Ranking", 2, 3)
+    chosen += best(
+        *general.families(relations, edges.take(edges.lag == 0), tokens, training.directions), _SHORTLIST // 4
+    )
+    progress.step("Ranking", 3, 3)
+    return chosen
+
+
+def _in_group(links: list[Link], found: Tallies, against: CodeFiles | None) -> np.ndarray:
+    """0 for a link that its group does not bear out or that the other group shares; else how far it sets them apart."""
+    sign = np.array([link.sign for link in links])
+    support, expected = found.support.sum(0), found.expected.sum(0)
+    more = (found.documents >= FEWEST_DOCUMENTS) & (support >= USEFUL_LIFT * expected)
+    holds = np.where(sign > 0, more, (expected >= FEWEST_DOCUMENTS) & (USEFUL_LIFT * support <= expected))
+    if against is None:
+        return holds.astype(float)
+    other = tally(against, links)
+    here, there = (
+        ((sign * (one.support - one.expected).sum(0)).clip(min=0) + 1) / max(one.tokens.sum(), 1)
+        for one in (found, other)
+    )
+    return np.where(holds & (here >= SETS_APART * there), np.log((here / there).clip(max=general.AMPLE_RATIO)), 0)
+
+
+def by_hand(relations: Relations, pairs: Sequence[Pair], min_lag: int, codes: CodeFiles | None) -> list[Link]:
+    """A link for each pair, with a weight or without. A pair that names no lag also gets its edge of M, if it has one.
+
+    Where it names none, it gets its range in the training `codes`, or without those, the lag of its largest weight.
+    """
+    entries = [
+        relations.edges.take((relations.edges.source == pair.source) & (relations.edges.target == pair.target))
+        for pair in pairs
+    ]
+    ranges = [(min_lag, relations.tau)] * len(pairs)
+    if codes and not all(pair.lags for pair in pairs):
+        source, target = np.array([pair[:2] for pair in pairs]).T
+        sign = np.array([-1 if found.weight[found.lag >= min_lag].sum() < 0 else 1 for found in entries])
+        low, high = Profiles.of(codes, source, target, relations.tau).ranges(sign, min_lag)
+        ranges = list(zip(low.tolist(), high.tolist(), strict=True))
+    links = []
+    for pair, found, lags in zip(pairs, entries, ranges, strict=True):
+        low_lag, high_lag = pair.lags or lags
+        best = ranking.largest(found.take((found.lag >= low_lag) & (found.lag <= high_lag)), relations.n)
+        none = Edges(*(np.array([value]) for value in (pair.source, pair.target, low_lag, 0.0)))
+        (link,) = ranking.links(relations, best if len(best.lag) else none)
+        whole_range = pair.lags or codes or not len(best.lag)
+        links.append(replace(link, lag_low=low_lag, lag_high=high_lag) if whole_range else link)
+        links += [] if pair.lags else ranking.links(relations, found.take(found.lag == 0))
+    return sorted({link.key: link for link in links}.values(), key=lambda link: not link.lag)
