@@ -90,7 +90,8 @@ def _diagnosis(story: str, status: int | None) -> str | None:
         return None
     if "RepositoryNotFoundError" in story or status in (401, 403, 404):
         return (
-            "there is no such folder, and the Hub does not know it or refuses access. Check the name. "
+            "there is no such folder, and the Hub does not know it or refuses access. Check the name and any "
+            "--revision. "
             f"If it is gated or private, {login}"
         )
     if re.search(r"LocalEntryNotFoundError|OfflineModeIsEnabled|ConnectError|ConnectionError", story):

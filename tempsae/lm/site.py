@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tempsae.errors import InputError
 from tempsae.lm import hub
+from tempsae.settings.base import Location
 
 # In the order in which a block computes them. The raw ones exist only where a norm follows the sublayer.
 HOOKS = {
@@ -75,7 +76,7 @@ class Site:
             return self.details == other.details
         return self.model == other.model or (hub.is_folder(self.model) and hub.is_folder(other.model))
 
-    def moved(self, model: str | Path | None) -> "Site":
+    def moved(self, model: Location | None) -> "Site":
         """The same site, with its model read from the folder where that now lies."""
         if model is None or (name := hub.canonical(str(model))) == self.model:
             return self

@@ -12,6 +12,7 @@ from tempsae.lm.checkpoint import Checkpoint
 from tempsae.lm.site import HOOKS, Site, Wanted
 from tempsae.model.dictionary import Dictionary
 from tempsae.saes import names
+from tempsae.settings.base import Location
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Description:
 
     def wanted(
         self,
-        model: str | Path | None,
+        model: Location | None,
         layer: int | None,
         hook: str | None,
         revision: str | None = None,

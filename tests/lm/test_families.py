@@ -15,7 +15,6 @@ BLOCKS |= {"mamba": "backbone.layers", "rwkv": "rwkv.blocks"}
 BLOCKS |= dict.fromkeys(["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text"], "model.layers")
 BLOCKS |= dict.fromkeys(["gemma", "gemma2", "gemma3_text", "phi", "phi3", "olmo2", "granite", "cohere"], "model.layers")
 BLOCKS |= dict.fromkeys(["deepseek_v3", "gpt_oss", "starcoder2"], "model.layers")
-WITHOUT_CACHE = ("mamba", "rwkv")
 
 
 @pytest.mark.parametrize("family", BLOCKS)
@@ -23,12 +22,12 @@ def test_a_family_is_read_as_a_plain_hook_reads_it(tmp_path, family):
     network = families.network(family)
     model = opened(tiny.save_network(tmp_path, network))
     torch.testing.assert_close(model.read(TOKENS), hooked(network, f"{BLOCKS[family]}.1"))
-    with (
-        pytest.raises(InputError, match=rf"\({family}\) cannot be steered")
-        if family in WITHOUT_CACHE
-        else torch.no_grad()
-    ):
-        model.require_cache()
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_model_with_no_cache_cannot_be_steered(tmp_path, family):
+    with pytest.raises(InputError, match=rf"\({family}\) cannot be steered"):
+        opened(tiny.save_network(tmp_path, families.network(family))).run(TOKENS, cache=True)
 
 
 @pytest.mark.parametrize(
