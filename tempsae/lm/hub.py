@@ -167,8 +167,8 @@ def refuse_adapter(name: str, commit: str | None) -> None:
     """transformers applies an adapter or passes over it, according to whether PEFT happens to be installed."""
     from transformers.utils import find_adapter_config_file
 
-    at = None if is_folder(name) else commit
-    if fetch(f"the model {name}", lambda: find_adapter_config_file(name, revision=at)):
+    find = partial(find_adapter_config_file, name, revision=commit)
+    if fetch(f"the model {name}", find if is_folder(name) else partial(_with_every_file, find)):
         raise InputError(
             f"{name} holds an adapter (adapter_config.json), which tempsae does not apply. Merge it into its model "
             "with PEFT's merge_and_unload, save that in a new folder, and give the folder."

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tempsae import progress
-from tempsae.errors import InputError
+from tempsae.errors import InputError, TempsaeError
 from tempsae.lm import hub
 from tempsae.lm.checkpoint import Checkpoint
 from tempsae.lm.site import HOOKS, Site, Wanted
@@ -119,7 +119,7 @@ class Description:
         try:
             commit = hub.revision(model, None if hub.is_folder(model) else self.revision)
             theirs = hub.tokenizer_fingerprint(hub.load(AutoTokenizer, model, commit, trusted))
-        except InputError:
+        except TempsaeError:
             progress.warn(f"The tokenizer of {model} is out of reach, so the store's is not compared with it.")
             return
         if theirs != site.tokenizer:

@@ -63,5 +63,7 @@ def test_a_refusal_names_its_cause(server, status, headers, message):
 @pytest.mark.parametrize("whole_model", [True, False])
 def test_an_adapter_on_the_hub_is_refused(server, whole_model):
     server.files = (server.files if whole_model else {}) | {"adapter_config.json": b"{}"}
+    answers = [503, None]  # a busy Hub must not hide it
+    server.fault = lambda path, _: answers.pop() if answers and path.endswith("adapter_config.json") else None
     with pytest.raises(InputError, match="holds an adapter"):
         opened("owner/name")
