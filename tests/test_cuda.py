@@ -158,5 +158,8 @@ def test_the_analyses_match(gpu, text_run, tiny_model, text_file):
         cpu, cuda = (tempsae.probe(text_run, top=5, prompts=50, device=name, **source) for name in ("cpu", "cuda"))
         largest = [[feature.max_activation for feature in one.features] for one in (cuda, cpu)]
         assert max(largest[1]) > 0 and largest[0] == pytest.approx(largest[1], rel=0.01)
-    cpu, cuda = (tempsae.intervene(text_run, top=2, device=name).edges[:2] for name in ("cpu", "cuda"))
-    assert [edge.effect for edge in cuda] == pytest.approx([edge.effect for edge in cpu], abs=0.01)
+    for mode in ("steer", "ablate", "patch"):
+        options = {"mode": mode, "top": 2, "samples": 16}
+        cpu, cuda = (tempsae.intervene(text_run, device=name, **options).edges[:2] for name in ("cpu", "cuda"))
+        assert [edge.effect for edge in cuda] == pytest.approx([edge.effect for edge in cpu], abs=1e-3)
+        assert any(edge.effect for edge in cpu)

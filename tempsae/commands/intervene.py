@@ -1,15 +1,20 @@
-"""`intervene`: a causal test of each selected delayed edge."""
+"""`intervene`: a causal test of each selected delayed edge, or of the pairs that are named."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from tempsae import progress
-from tempsae.edges import AggregateResult, CausalTest
+from tempsae.edges import AggregateResult, ByMode, CausalTest
+from tempsae.errors import InputError
 from tempsae.registry import Saves, command
 from tempsae.settings import common
 from tempsae.settings.base import About
 from tempsae.settings.model import ModelOptions
-from tempsae.settings.selection import SelectionName
+from tempsae.settings.selection import Pair, SelectionName
+
+# When results are joined, the last of these that has been run fills an edge's top-level keys.
+_STEMS = {"steer": "intervene", "ablate": "intervene-ablate", "patch": "intervene-patch"}
 
 
 @dataclass
@@ -18,16 +23,49 @@ class InterveneSettings(ModelOptions, SelectionName):
 
     run: common.Run
     _: KW_ONLY
+    mode: Annotated[
+        Literal["steer", "ablate", "patch"],
+        About(
+            "patch removes the source with the text fixed, and is the most sensitive. ablate removes it and lets "
+            "the model write. steer adds it to random prompts."
+        ),
+    ] = "steer"
+    edge: Annotated[
+        Sequence[str],
+        About("Test SOURCE:TARGET, with :LAG or :LOW-HIGH if you like, and not the selection. May be repeated."),
+    ] = ()
     top: common.SelectedTop = None
-    samples: Annotated[int, About("Prompts for each edge, each steered once and controlled once.", least=4)] = 64
+    samples: Annotated[
+        int, About("Prompts for each edge to steer, or the most documents to patch or ablate.", least=4, most=100_000)
+    ] = 64
     strength: Annotated[
         float,
         About("The steering length, as a multiple of the source's largest activation.", least=1e-6),
     ] = 1.5
-    error_rate: Annotated[float, About("The chance of passing any edge that has no effect.", least=1e-6, most=0.5)] = (
-        0.05
-    )
+    error_rate: Annotated[
+        float,
+        About(
+            "For steer, the chance of passing any edge that has no effect. Otherwise, the expected share of passes "
+            "that have none.",
+            least=1e-6,
+            most=0.5,
+        ),
+    ] = 0.05
     seed: common.Seed = common.SEED
+    batch_size: Annotated[
+        int | None, About("Tokens in a forward pass. By default it suits the device.", least=1, incidental=True)
+    ] = None
+
+    def check(self) -> None:
+        if self.mode != "steer":
+            self.refuse_changed(("strength",), f"with --mode {self.mode}")
+        if self.edge:
+            self.refuse_changed(("top",), "beside --edge")
+        if any(pair.lags == (0, 0) for pair in self.pairs()):
+            raise InputError("--edge needs a lag of 1 or more here: at one token, an edit only measures an overlap.")
+
+    def pairs(self) -> list[Pair]:
+        return list(dict.fromkeys(map(Pair.parse, self.edge)))
 
 
 @dataclass
@@ -36,39 +74,62 @@ class InterveneResult(AggregateResult):
     passed: int
     error_rate: float
     samples: int
+    mode: Literal["steer", "ablate", "patch"] = "steer"
+    failed: int = 0
+    inconclusive: int = 0
+
+    def __post_init__(self) -> None:
+        """Count the verdicts, and name the mode in a result that was stored when steering was the only one."""
+        for edge in self.edges:
+            if edge.verdict and not edge.mode:
+                edge.mode = self.mode
+                edge.tests = edge.tests | {self.mode: edge.part(CausalTest)}
+        verdicts = [edge.verdict for edge in self.edges]
+        self.failed, self.inconclusive = verdicts.count("fail"), verdicts.count("inconclusive")
 
     def summary(self) -> str:
+        rate = "an error rate of {:g} over all of them" if self.mode == "steer" else "a false discovery rate of {:g}"
         return (
-            f"{self.passed} of {self.tested} delayed edges pass, with {self.samples} samples each "
-            f"and an error rate of {self.error_rate:g} over all of them"
+            f"{self.passed} of {self.tested} delayed edges pass {self.mode} (fail: {self.failed}, inconclusive: "
+            f"{self.inconclusive}), with {'' if self.mode == 'steer' else 'up to '}{self.samples} samples each "
+            f"and {rate.format(self.error_rate)}"
         )
 
 
 @command(
     "intervene",
     InterveneSettings,
-    "runs/gpt2 --top 20",
-    saves=Saves(("intervene",), (CausalTest,), "steering tests", lambda run: run.site is not None),
+    "runs/gpt2 --mode patch",
+    "runs/gpt2 --mode ablate --edge 12:34:2-6",
+    saves=Saves(
+        tuple(_STEMS.values()),
+        (CausalTest, ByMode),
+        "causal tests",
+        lambda run: run.site is not None,
+        stem_for=lambda settings: _STEMS[settings.mode],
+    ),
 )
 def intervene(settings: InterveneSettings) -> InterveneResult:
-    """Steer each top delayed edge's source, and test whether its target follows."""
+    """Remove or add each delayed edge's source in the model, and test whether its target follows."""
+    from tempsae.evidence.causal.experiment import Experiment
+    from tempsae.evidence.causal.verdicts import judge
     from tempsae.evidence.selection import Selection
-    from tempsae.evidence.steering import Steering, judge
+    from tempsae.runs import tested_pairs
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
 
-    run = Run(settings.run)
-    site, saved = run.require_site("intervene"), Saved.existing(run, settings.name)
-    run.dictionary.require_autoencoder("`intervene`")
-    (model := settings.language_model(site)).require_cache()
+    run, mode = Run(settings.run), settings.mode
+    model, saved = settings.language_model(run.require_site("intervene")), Saved.existing(run, settings.name)
+    experiment = Experiment(run, model, mode, settings.samples, settings.strength, settings.seed, settings.batch_size)
+    experiment.check()
+    if mode == "steer":
+        progress.note("`--mode patch` is the better choice: it tests each edge where its source really fires.")
     selection = Selection.ensure(saved, settings.top)
-    delayed, tested = [edge for edge in selection.edges if edge.lag], []
-    if delayed:
-        longest = max(edge.lag for edge in delayed)
-        steering = Steering(run, model, longest, settings.samples, settings.strength, settings.seed)
-        for edge in delayed:
-            tested.append(edge.joined(judge(edge, steering.differences(edge), settings.error_rate, len(delayed))))
-            progress.step("Steering", len(tested), len(delayed))
-    figures = (len(tested), sum(edge.verdict == "pass" for edge in tested), settings.error_rate, settings.samples)
+    delayed = [edge for edge in selection.edges if edge.lag]
+    tests = judge(mode, delayed, experiment.estimates(delayed), settings.error_rate)
+    tested = [edge.joined(test, ByMode(tests={mode: test})) for edge, test in zip(delayed, tests, strict=True)]
+    figures = (len(tests), sum(test.verdict == "pass" for test in tests), settings.error_rate, settings.samples, mode)
     result = InterveneResult(run.path, tested + selection.edges[len(tested) :], selection.direction, *figures)
-    return saved.save("intervene", settings, selection.options.essential(), result)
+    result = saved.save("intervene", settings, selection.options.essential(), result)
+    experiment.finish(delayed)
+    return result

@@ -1,0 +1,127 @@
+"""A causal test of many edges: what it refuses, and measuring the edges in groups, which a later call can resume."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tempsae import progress
+from tempsae.artifacts import files
+from tempsae.edges import Link
+from tempsae.errors import InputError
+from tempsae.evidence.causal import passages, patching, trials, verdicts
+from tempsae.evidence.causal.subject import Subject
+from tempsae.evidence.causal.trials import Outcome, Place, Trial
+from tempsae.evidence.causal.verdicts import CLEAN, EDITED, OTHER, Estimate, Mode
+from tempsae.evidence.causal.writing import Writing
+from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.vocabulary import Vocabulary
+from tempsae.runs.folder import Run
+
+GROUP_TRIALS = 640  # about as many are measured between two saves
+_STAGES = {"steer": "Steering", "ablate": "Ablating", "patch": "Patching"}
+
+
+@dataclass
+class Experiment:
+    run: Run
+    model: LanguageModel
+    mode: Mode
+    samples: int
+    strength: float
+    seed: int
+    batch_size: int | None = None
+
+    def check(self) -> None:
+        """Refuse a run or a model that this mode cannot handle."""
+        site, mode = self.model.site, self.mode
+        can_patch = site.hook in ("input", "middle", "output") and bool(patching.upstream(site))
+        if getattr(self.run.dictionary, "transcodes", False):
+            raise InputError(
+                f"{self.run.path} holds a transcoder, whose decoder does not write where its encoder reads, so no "
+                "mode can edit its features. Use `eval` for evidence about its edges."
+            )
+        if mode == "patch" and not can_patch:
+            raise InputError(
+                f"--mode patch needs a site on the residual stream with a block before it, and this run reads {site}. "
+                "Use --mode ablate."
+            )
+        if len(self._live) < 3:
+            raise InputError("Controls need a third feature that fires. Train with more --latents.")
+        if mode != "patch":
+            getattr(self.model, "require_cache", self.model.loaded)()
+
+    def estimates(self, links: Sequence[Link]) -> list[Estimate]:
+        """What is measured so far lies in a file of the run until `finish`."""
+        context = self.model.site.context
+        for link in links:
+            if not 1 <= link.lag_low <= link.lag_high <= context - 2:
+                raise InputError(
+                    f"{link.source}:{link.target} has lag {link.lags}, and a causal test of this run needs lags from 1 "
+                    f"to {context - 2}. Name them, as in --edge {link.source}:{link.target}:1."
+                )
+        path = self._resume_file(links)
+        found = files.read_record(path, list[Estimate]) if path.exists() else []
+        if found:
+            progress.note(f"Resuming after {len(found):,} of {len(links):,} edges.")
+        waiting = links[len(found) :]
+        places, size = self._places(waiting) if waiting else [], max(1, GROUP_TRIALS // self.samples)
+        for start in range(0, len(waiting), size):
+            found += self._measure(waiting[start : start + size], places[start : start + size])
+            if len(found) < len(links):
+                files.write_json(path, found)
+            progress.step(_STAGES[self.mode], len(found), len(links))
+        return found
+
+    def finish(self, links: Sequence[Link]) -> None:
+        """Call it once the result is saved."""
+        self._resume_file(links).unlink(missing_ok=True)
+
+    def _resume_file(self, links: Sequence[Link]) -> Path:
+        edges = [(link.source, link.target, link.lag_low, link.lag_high) for link in links]
+        name = files.fingerprint([self.run.identity, self.mode, self.samples, self.strength, self.seed, edges])
+        return files.inside(self.run.path, f"intervene-unfinished-{name}.json")
+
+    @cached_property
+    def _live(self) -> np.ndarray:
+        return np.flatnonzero(self.run.relations.count > 0)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.run.path, self.model.site)
+
+    @cached_property
+    def _arms(self) -> patching.Patching | Writing:
+        subject = Subject(self.run, self.model, self.batch_size)
+        if self.mode == "patch":
+            return patching.Patching(subject)
+        return Writing(subject, self.seed, self.strength if self.mode == "steer" else None)
+
+    def _places(self, links: Sequence[Link]) -> list[list[Place]]:
+        context = self.model.site.context
+        if self.mode != "steer":
+            return trials.firings(self.run, links, self.samples, context, fixed_text=self.mode == "patch")
+        lengths = [min(trials.PROMPT, context - link.lag_high) for link in links]
+        prompts = {length: trials.openings(self.run, length, self.samples, self.seed) for length in set(lengths)}
+        return [prompts[length] for length in lengths]
+
+    def _measure(self, links: Sequence[Link], places: Sequence[list[Place]]) -> list[Estimate]:
+        each = [trials.trials(link, own, self._live, self.seed) for link, own in zip(links, places, strict=True)]
+        found = dict(self._arms.outcomes([trial for own in each for trial in own]))
+        outcomes = (found[index] for index in range(len(found)))
+        return [self._estimate([(trial, next(outcomes)) for trial in own]) for own in each]
+
+    def _estimate(self, tried: list[tuple[Trial, Outcome]]) -> Estimate:
+        if self.mode != "steer":  # with its context cut short, the source may not fire after all
+            tried = [(trial, outcome) for trial, outcome in tried if outcome.source[CLEAN] > 0]
+        targets = np.full((len(tried), 4), np.nan)
+        for row, (trial, outcome) in zip(targets, tried, strict=True):
+            arms = OTHER if trial.other is None else OTHER + 1
+            row[:arms] = outcome.target[:arms].sum(1)
+        found = verdicts.estimate(self.mode, np.array([trial.place.document for trial, _ in tried]), targets)
+        if self.mode == "patch" and tried:
+            source = sum(outcome.source for _, outcome in tried)
+            found = replace(found, source_left=float(source[EDITED] / source[CLEAN]))
+        return replace(found, edited=passages.typical(self._vocabulary, tried))

@@ -1,0 +1,28 @@
+"""One trial of an edge as text, without the edit and with it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tempsae.edges import Edited, Example
+from tempsae.evidence.causal.trials import CONTEXT, Outcome, Trial
+from tempsae.evidence.causal.verdicts import CLEAN, EDITED
+from tempsae.lm.vocabulary import Vocabulary
+
+
+def typical(vocabulary: Vocabulary, tried: Sequence[tuple[Trial, Outcome]]) -> Edited | None:
+    """The median change among trials in which the target fired, and so not the most flattering."""
+    fired = [(trial, outcome) for trial, outcome in tried if outcome.target[[CLEAN, EDITED]].any()]
+    if not fired:
+        return None
+    fired.sort(key=lambda pair: pair[1].target[CLEAN].sum() - pair[1].target[EDITED].sum())
+    trial, outcome = fired[len(fired) // 2]
+    index = int(np.abs(outcome.target[[CLEAN, EDITED]]).max(0).argmax())
+    marked = [trial.place.at, trial.place.at + trial.link.lag_low + index]
+
+    def example(arm: int) -> Example:
+        ids = outcome.tokens[arm].tolist()
+        text, (source, target) = vocabulary.passage(ids, marked, CONTEXT, len(ids))
+        return Example(text, source, target, float(outcome.source[arm]), float(outcome.target[arm, index]), False)
+
+    return Edited(example(CLEAN), example(EDITED))
