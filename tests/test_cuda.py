@@ -159,7 +159,7 @@ def test_the_analyses_match(gpu, text_run, tiny_model, text_file):
         largest = [[feature.max_activation for feature in one.features] for one in (cuda, cpu)]
         assert max(largest[1]) > 0 and largest[0] == pytest.approx(largest[1], rel=0.01)
     for mode in ("steer", "ablate", "patch"):
-        options = {"mode": mode, "top": 2, "samples": 16}
-        cpu, cuda = (tempsae.intervene(text_run, device=name, **options).edges[:2] for name in ("cpu", "cuda"))
+        options = {"mode": mode, "top": 8, "samples": 32}
+        cpu, cuda = (tempsae.intervene(text_run, device=name, **options).edges[:8] for name in ("cpu", "cuda"))
         assert [edge.effect for edge in cuda] == pytest.approx([edge.effect for edge in cpu], abs=1e-3)
         assert any(edge.effect for edge in cpu)
