@@ -113,23 +113,28 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
     """Remove or add each delayed edge's source in the model, and test whether its target follows."""
     from tempsae.evidence.causal.experiment import Experiment
     from tempsae.evidence.causal.verdicts import judge
-    from tempsae.evidence.selection import Selection
+    from tempsae.evidence.selection import Selection, picked
     from tempsae.runs import tested_pairs
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
 
     run, mode = Run(settings.run), settings.mode
     model, saved = settings.language_model(run.require_site("intervene")), Saved.existing(run, settings.name)
+    named = [edge for edge in picked(saved, settings.pairs()) if edge.lag] if settings.edge else []
     experiment = Experiment(run, model, mode, settings.samples, settings.strength, settings.seed, settings.batch_size)
     experiment.check()
     if mode == "steer":
-        progress.note("`--mode patch` is the better choice: it tests each edge where its source really fires.")
-    selection = Selection.ensure(saved, settings.top)
-    delayed = [edge for edge in selection.edges if edge.lag]
+        better = "patch" if experiment.can_patch else "ablate"
+        progress.note(f"`--mode {better}` is the better choice: it tests each edge where its source really fires.")
+    selection = None if settings.edge else Selection.ensure(saved, settings.top)
+    delayed = [edge for edge in selection.edges if edge.lag] if selection else named
     tests = judge(mode, delayed, experiment.estimates(delayed), settings.error_rate)
     tested = [edge.joined(test, ByMode(tests={mode: test})) for edge, test in zip(delayed, tests, strict=True)]
     figures = (len(tests), sum(test.verdict == "pass" for test in tests), settings.error_rate, settings.samples, mode)
-    result = InterveneResult(run.path, tested + selection.edges[len(tested) :], selection.direction, *figures)
-    result = saved.save("intervene", settings, selection.options.essential(), result)
+    if selection:
+        result = InterveneResult(run.path, tested + selection.edges[len(tested) :], selection.direction, *figures)
+        result = saved.save("intervene", settings, selection.options.essential(), result)
+    else:
+        result = InterveneResult(run.path, tested_pairs.add(run, tested), "", *figures)
     experiment.finish(delayed)
     return result

@@ -62,7 +62,7 @@ def check_cache(tracer: Tracer, site: Site) -> None:
     """Refuse a model unless a copy of its cache continues a text just as a whole pass does."""
     tokens = _tokens(tracer, site, 0)
     cannot = f"{site.model} ({tracer.family}) cannot be steered or sampled from"
-    remedy = "Judge its edges with `eval`."
+    remedy = "Test its edges with `intervene --mode patch`."
     with _refusing(cannot, remedy):
         if (cache := tracer.run(tokens[:, :-1], cache=True).cache) is None:
             raise InputError(f"{cannot}: this kind of model keeps no key-value cache. {remedy}")

@@ -34,16 +34,15 @@ class Experiment:
     seed: int
     batch_size: int | None = None
 
+    @property
+    def can_patch(self) -> bool:
+        return self.model.site.hook in ("input", "middle", "output") and bool(patching.upstream(self.model.site))
+
     def check(self) -> None:
         """Refuse a run or a model that this mode cannot handle."""
         site, mode = self.model.site, self.mode
-        can_patch = site.hook in ("input", "middle", "output") and bool(patching.upstream(site))
-        if getattr(self.run.dictionary, "transcodes", False):
-            raise InputError(
-                f"{self.run.path} holds a transcoder, whose decoder does not write where its encoder reads, so no "
-                "mode can edit its features. Use `eval` for evidence about its edges."
-            )
-        if mode == "patch" and not can_patch:
+        self.run.dictionary.require_autoencoder("`intervene`")
+        if mode == "patch" and not self.can_patch:
             raise InputError(
                 f"--mode patch needs a site on the residual stream with a block before it, and this run reads {site}. "
                 "Use --mode ablate."
@@ -51,7 +50,8 @@ class Experiment:
         if len(self._live) < 3:
             raise InputError("Controls need a third feature that fires. Train with more --latents.")
         if mode != "patch":
-            getattr(self.model, "require_cache", self.model.loaded)()
+            self.model.require_cache()
+        self.model.loaded()
 
     def estimates(self, links: Sequence[Link]) -> list[Estimate]:
         """What is measured so far lies in a file of the run until `finish`."""
