@@ -158,8 +158,14 @@ def test_the_analyses_match(gpu, text_run, tiny_model, text_file):
         cpu, cuda = (tempsae.probe(text_run, top=5, prompts=50, device=name, **source) for name in ("cpu", "cuda"))
         largest = [[feature.max_activation for feature in one.features] for one in (cuda, cpu)]
         assert max(largest[1]) > 0 and largest[0] == pytest.approx(largest[1], rel=0.01)
-    for mode in ("steer", "ablate", "patch"):
-        options = {"mode": mode, "top": 8, "samples": 32}
-        cpu, cuda = (tempsae.intervene(text_run, device=name, **options).edges[:8] for name in ("cpu", "cuda"))
-        assert [edge.effect for edge in cuda] == pytest.approx([edge.effect for edge in cpu], abs=1e-3)
-        assert any(edge.effect for edge in cpu)
+
+
+@pytest.mark.parametrize("mode", ["steer", "ablate", "patch"])
+def test_the_causal_tests_match(gpu, text_run, mode):
+    a, b, c = np.argsort(-tempsae.load(text_run).relations.count)[:3]
+    options = {"mode": mode, "edge": [f"{a}:{b}:1-2", f"{b}:{c}:1"], "samples": 12}
+    cpu, cuda = (tempsae.intervene(text_run, device=name, **options).edges for name in ("cpu", "cuda"))
+    for one, other in zip(cpu, cuda, strict=True):
+        assert other.effect == pytest.approx(one.effect, abs=1e-4)
+        assert other.edited.after.text == one.edited.after.text
+        assert other.edited.after.source_activation == pytest.approx(one.edited.after.source_activation, abs=1e-4)

@@ -5,6 +5,7 @@ Only the lever causes them: the head turns it into the word EFFECT, and attentio
 """
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -22,12 +23,13 @@ from tempsae.evidence.causal import experiment, trials
 from tempsae.evidence.causal.experiment import Experiment
 from tempsae.evidence.causal.verdicts import judge
 from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.site import Wanted, resolve
 from tempsae.runs import tested_pairs
 from tempsae.runs.folder import Run
 from tempsae.runs.saved import Saved
 from tests import tiny
 
-WORDS = [f" {word}" for word in "United States cat dog runs over hill river red and blue to be sure ad".split()]
+WORDS = re.findall(r" \w+", " United States cat dog runs over hill river red and blue to be sure ad")
 LEVER, EFFECT, BYSTANDER, ECHO, FEATURES, CONSTANT, WIDTH = 0, 1, 15, 16, 17, 17, 18
 TARGET = {"steer": EFFECT, "ablate": EFFECT, "patch": ECHO}
 each_mode = pytest.mark.parametrize("mode", TARGET)
@@ -95,7 +97,7 @@ def test_a_causal_edge_passes_and_one_that_shares_a_cause_does_not(run, mode, se
 
 def test_the_effects_are_those_that_the_model_was_built_with(run):
     (ablated, late), (steered,) = (
-        judged(run, mode, links, samples=300)
+        judged(run, mode, links, samples=1000)
         for mode, links in [("ablate", [link(LEVER, EFFECT), link(LEVER, EFFECT, 2)]), ("steer", [link(LEVER, EFFECT)])]
     )
     chance, likely = 1 / len(WORDS), np.exp(6) / (np.exp(6) + len(WORDS) - 1)
@@ -135,17 +137,18 @@ def test_pairs_with_no_effect_do_not_pass(run, mode):
 
 
 @each_mode
-def test_a_result_depends_on_no_batch_and_no_other_edge(text_run, mode):
-    run = Run(text_run)
-    a, b, c = np.argsort(-run.relations.count)[:3].tolist()
-    links = [link(a, b, 2, 3), link(b, c), link(c, a, 4), link(a, c, 1, 2)]
-    together = estimates(run, mode, links, samples=8)
-    assert any(one.effect.mean for one in together)
-    for one, expected in zip(links[:2], together, strict=False):
-        (alone,) = estimates(run, mode, [one], samples=8, batch_size=1)
-        assert (alone.documents, alone.fired) == (expected.documents, expected.fired)
+def test_a_result_depends_on_no_batch_and_no_other_edge(run, text_run, mode):
+    """The planted model has large effects, and the random one has attention that depends on position."""
+    a, b, c = np.argsort(-Run(text_run).relations.count)[:3].tolist()
+    for one, source, target in ((run, LEVER, TARGET[mode]), (Run(text_run), a, b)):
+        links = [link(source, target, 1, 2), link(c, target, 4), link(source, 3), link(2, c, 2, 3)]
+        together = estimates(one, mode, links, samples=8)[0]
+        (alone,) = estimates(one, mode, links[:1], samples=8, batch_size=1)
+        assert together.effect.mean if one is run else together.level
+        assert (alone.fired, alone.edited.after.text) == (together.fired, together.edited.after.text)
+        assert alone.level == pytest.approx(together.level, abs=1e-5)
         for name in ("effect", "check"):
-            assert vars(getattr(alone, name)) == pytest.approx(vars(getattr(expected, name)), abs=1e-5)
+            assert vars(getattr(alone, name)) == pytest.approx(vars(getattr(together, name)), abs=1e-5)
 
 
 def test_an_interrupted_test_resumes(run, monkeypatch):
@@ -179,6 +182,19 @@ def test_the_modes_stand_side_by_side(run):
         assert (one.mode, other.mode) == (("patch", "steer") if one.lag else (None, None))
 
 
+def test_named_pairs_add_up_and_leave_the_selection_alone(run):
+    tempsae.intervene(run.path, mode="patch", top=2, samples=8)
+    before = {path: path.read_bytes() for path in run.path.glob("*.json")}
+    echo, none = tempsae.intervene(run.path, mode="patch", edge=[f"{LEVER}:{ECHO}:1-2", "3:4:2"]).edges
+    assert (echo.lags, echo.verdict, none.lags, none.weight, none.sign) == ("1-2", "pass", "2", 0, 1)
+    effect, again = tempsae.intervene(run.path, mode="ablate", edge=[f"{LEVER}:{EFFECT}", "3:4:2"]).edges
+    assert effect.verdict == "pass" and again.mode == "ablate" and again.tests["patch"] == none.part(CausalTest)
+    assert tested_pairs.read(run) == [echo, again, effect] and folders.RUN.owns(tested_pairs.FILE)
+    assert all(path.read_bytes() == content for path, content in before.items())
+    run.identity = "trained again"
+    assert tested_pairs.read(run) == []
+
+
 def test_a_result_from_before_the_modes_is_steering(run):
     tempsae.intervene(run.path, top=1)
     record = json.loads((run.path / "intervene.json").read_text())
@@ -198,6 +214,8 @@ def test_a_result_from_before_the_modes_is_steering(run):
         ({"mode": "patch", "strength": 3}, "--strength would have no effect"),
         ({"edge": "0:1", "top": 3}, "--top would have no effect"),
         ({"edge": "0:1:0"}, "lag of 1 or more"),
+        ({"edge": "0:1:3"}, "lags up to 2"),
+        ({"edge": "0:99"}, "99"),
     ],
 )
 def test_a_refusal_leaves_the_run_as_it_was(run, options, cause):
@@ -212,3 +230,12 @@ def test_patching_refuses_a_site_that_it_cannot_reach(run, hook):
     run.site = replace(run.site, hook=hook)
     with pytest.raises(InputError, match="--mode ablate"):
         estimates(run, "patch", [link(LEVER, ECHO)])
+
+
+def test_a_model_with_no_cache_is_patched_and_never_sampled(run, tmp_path):
+    model = tiny.save_network(tmp_path / "mamba", tiny.network("mamba", hidden_size=WIDTH, num_hidden_layers=2))
+    run.site, _ = resolve(Wanted(str(model), 0), 128, "float32", False)
+    for mode in ("steer", "ablate"):
+        with pytest.raises(InputError, match=r"\(mamba\) cannot be steered.*--mode patch"):
+            estimates(run, mode, [link(LEVER, ECHO)])
+    assert estimates(run, "patch", [link(LEVER, ECHO)], samples=16)[0].effect

@@ -30,7 +30,7 @@ def test_with_no_effect_the_error_rate_holds(mode, rate, documents):
 
 def test_the_arithmetic_matches_scipy():
     generator = np.random.default_rng(0)
-    one, other = generator.normal(size=(2, 30)) + [[0.5], [0]]
+    one, other = generator.normal([[0.5], [0]], size=(2, 30))
     contrast, plain = Contrast.of(one, other), stats.ttest_rel(one, other)
     assert (contrast.p_value(1), contrast.p_value(-1)) == pytest.approx((plain.pvalue, 1))
     assert contrast.interval(0.05) == pytest.approx(tuple(plain.confidence_interval()))

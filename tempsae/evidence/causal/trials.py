@@ -86,7 +86,7 @@ def firings(run: Run, links: Sequence[Link], samples: int, context: int, fixed_t
             rows, values = columns.indices[span], columns.data[span]
             before, after = min(CONTEXT, context - 1 - lag), lag if fixed_text else 0
             suit = (values > 0) & (codes.remaining[rows] >= after)
-            repeated = np.zeros(len(rows), bool) if getattr(codes, "repeated", None) is None else codes.repeated[rows]
+            repeated = np.zeros(len(rows), bool) if codes.repeated is None else codes.repeated[rows]
             best: list[Place] = []
             for mark in (False, True):
                 chosen = np.flatnonzero(suit & (repeated == mark))
