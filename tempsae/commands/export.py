@@ -21,7 +21,10 @@ class ExportSettings(SelectionName):
         Literal["saelens", "csv", "graphml", "latex", "figures"],
         About("A dictionary for SAELens, or the selected edges: as data, as LaTeX tables, or as PDF figures."),
     ] = "saelens"
-    top: Annotated[int | None, About("Only the first of the selected edges of each kind.", least=1)] = None
+    top: Annotated[
+        int | None,
+        About("Edges of each kind. By default all that are selected, or for figures what fits a page.", least=1),
+    ] = None
     labels: common.Labels = None
     overwrite: common.Overwrite = False
 

@@ -11,17 +11,30 @@ from tempsae.settings import common
 from tempsae.settings.base import About, Location
 from tempsae.settings.selection import SelectionName
 
+# Endings that ask for something else, and the format of `export` that comes nearest.
+_EXPORTED = dict.fromkeys((".pdf", ".svg", ".eps", ".ps", ".png", ".jpg", ".jpeg"), "figures") | {
+    ".tex": "latex",
+    ".csv": "csv",
+    ".graphml": "graphml",
+}
+
 
 @dataclass
 class ReportSettings(SelectionName):
     runs: Annotated[common.Locations, About("Runs' folders, or -. Later runs add their training curves.")]
     _: KW_ONLY
-    out: Annotated[Location | None, About("The HTML file. By default report.html in the first run.")] = None
+    out: Annotated[
+        Location | None, About("The HTML file. By default report.html in the first run, or in the --name's folder.")
+    ] = None
     labels: common.Labels = None
 
     def check(self) -> None:
         if not self.runs:
             raise InputError("Nothing to report on. Give at least one RUN.")
+        if self.out and (form := _EXPORTED.get(ending := Path(self.out).suffix.lower())):
+            raise InputError(
+                f"A report is an HTML page, not a {ending} file. End --out in .html, or use `export --format {form}`."
+            )
 
 
 @dataclass
@@ -37,17 +50,19 @@ class Written:
 @command("report", ReportSettings, "runs/gpt2", "runs/seed-123 runs/seed-456 --out seeds.html")
 def report(settings: ReportSettings) -> Written:
     """Write one HTML file to explore the edges and their evidence."""
-    from tempsae.artifacts import folders
     from tempsae.reporting import curves, page
     from tempsae.reporting.contents import contents, unfinished
     from tempsae.runs.folder import Run
+    from tempsae.runs.saved import Saved
 
     paths = [Path(location) for location in settings.runs]  # type: ignore[union-attr]
-    runs = curves.of_runs(paths)
-    page.require_replaceable(out := Path(settings.out or paths[0] / "report.html"))
-    name, finished = paths[0].resolve().name, folders.finished(paths[0], folders.RUN)
-    data = contents(Run(paths[0]), name, settings.labels) if finished else unfinished(name)
-    page.write(out, data | {"runs": runs})
-    for gap in data["missing"]:
-        progress.note(f"The report lacks {gap['what']}: the result of `tempsae {gap['step']}` is {gap['state']}.")
+    runs, name = curves.of_runs(paths), paths[0].resolve().name
+    saved = Saved.existing(Run(paths[0]), settings.name) if settings.name or runs[0]["finished"] else None
+    page.require_replaceable(out := Path(settings.out or (saved.folder if saved else paths[0]) / "report.html"))
+    data = contents(saved.run, name, settings.labels, settings.name) if saved else unfinished(name)
+    page.write(out, data | {"runs": runs, "curves": curves.TITLES})
+    first = data["selections"][0]
+    for gap in first["missing"]:
+        called = f"tempsae {gap['step']}" + (f" --name {first['name']}" if first["name"] else "")
+        progress.note(f"The report lacks {gap['what']}: the result of `{called}` is {gap['state']}.")
     return Written(out)

@@ -1,105 +1,161 @@
-// The page's frame, and its address: #view=graph&edge=12-34-1 or #view=edges&feature=12.
+// The page's frame, which is drawn from the address.
 
-const VIEWS = ["edges", "graph", "evaluation", "training"];
-let place = {};
+const LISTS = ["edges", "graph", "features"];
+const NARROW = matchMedia("(max-width: 1000px)"); // as in narrow.css
+let panelOf; // what the side panel shows
 
-function addressed() {
-  const { view, edge, feature } = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  const subject = Object.hasOwn(DATA.features, feature) ? { feature } : { edge: EDGES.has(edge) ? edge : DATA.edges[0]?.key };
-  return { view: VIEWS.includes(view) ? view : DATA.finished ? "edges" : "training", ...subject };
+const selectionTitle = (one) => one.title ?? (one.name || "the run's own");
+
+/** The edge or feature that the address names, or undefined if it is not here. If it names none, the first row. */
+function subject() {
+  if (place.feature) return FEATURES.find((feature) => feature.key === place.feature);
+  return place.edge ? edgeIn(selection, place.edge) : listed[0];
 }
 
-/** Change the view, or the subject of the side panel. With `replace`, Back skips the place being left. */
-function go({ view = place.view, ...subject }, { replace = false } = {}) {
-  const opens = Object.keys(subject).length > 0;
-  const wanted = Object.entries({ view, ...(opens ? subject : { edge: place.edge, feature: place.feature }) });
-  location[replace ? "replace" : "assign"](`#${new URLSearchParams(wanted.filter(([, value]) => value != null))}`);
-  show();
-  if (opens && !replace) byId("detail").scrollIntoView({ block: "nearest" }); // on a narrow screen it lies below
-}
-
-function markSubject() {
-  for (const element of document.querySelectorAll("#browser [data-edge], #browser [data-feature]")) {
-    const { edge, feature } = element.dataset;
-    element.setAttribute("aria-current", edge ? edge === place.edge : feature === place.feature);
-  }
-  const rows = [...document.querySelectorAll("#edges tbody tr")];
-  const stop = rows.find((row) => row.dataset.edge === place.edge) ?? rows[0];
-  for (const row of rows) row.tabIndex = row === stop ? 0 : -1;
-}
-
-function withoutEdges() {
-  if (DATA.edges.length) return "No edge passes these filters.";
+function withoutRows() {
   if (!DATA.finished) return lacking("train");
-  if (DATA.entries) return [`No edge joins two features that fired ${whole(DATA.selection.min_count)} times, or has a long enough lag. Run `, command("tempsae aggregate"), " with a lower ", command("--min-count"), " or ", command("--min-lag"), "."];
-  return ["This run has no edges. Train with more text, a lower ", command("--refit-penalty"), ", or without ", command("--no-refit"), "."];
+  if (place.view === "features") return "No feature matches.";
+  if (selection.edges.length) return "No edge passes these filters.";
+  if (!DATA.entries) return ["This run has no edges. Train with more text, a lower ", code("--refit-penalty"), ", or without ", code("--no-refit"), "."];
+  return [`This selection is empty. It asked for features that fired ${whole(selection.options.min_count)} times. Select again with a lower `, code("--min-count"), " or ", code("--min-lag"), "."];
 }
 
-function drawEdges() {
-  const edges = filteredEdges();
-  const further = edges.filter((edge) => edge.rank == null).length;
-  const longer = further > 0 && `, with ${whole(further)} untested at longer lags, from outside the selection`;
-  fill(byId("count"), `${whole(edges.length)} of ${counted(DATA.edges.length, "edge")}`, longer);
-  const [shown, other, draw] = place.view === "graph" ? ["graph", "edges", edgeGraph] : ["edges", "graph", edgeTable];
-  fill(byId(shown), edges.length ? draw(edges) : html("p.empty.quiet", withoutEdges()));
-  fill(byId(other));
-  byId(shown).scrollTop = 0;
-  markSubject();
+function drawList() {
+  const features = place.view === "features";
+  listed = features ? sorted(filteredFeatures()) : place.view === "graph" ? filteredEdges() : sorted(filteredEdges());
+  const further = features ? 0 : listed.filter((edge) => edge.rank == null).length;
+  const total = features ? counted(FEATURES.length, "live feature") : counted(selection.edges.length, "edge");
+  fill(byId("count"), `${whole(listed.length)} of ${total}`, further > 0 && `, with ${whole(further)} untested at longer lags, from outside the selection`);
+  for (const view of LISTS) fill(byId(view));
+  const drawn = !listed.length ? html("p.empty.quiet", withoutRows()) : place.view === "graph" ? edgeGraph(listed, subject()) : table(subject());
+  fill(byId(place.view), drawn);
+  byId(place.view).scrollTop = 0;
+}
+
+function drawPanel(item, changed) {
+  const panel = byId("detail");
+  const missing = !item && (place.feature ? missingFeature : place.edge && missingEdge);
+  const focused = panel.contains(document.activeElement);
+  panel.hidden = !DATA.finished || !(item || missing);
+  if (panel.hidden) fill(panel);
+  else fill(panel, missing ? missing(place.feature || place.edge) : isEdge(item) ? edgeDetail(item) : featureDetail(item));
+  if (changed) panel.scrollTop = 0;
+  if (focused) panel.focus();
+}
+
+/** Mark the subject in the list, and bring it into sight. `far` is whether the list has just been drawn. */
+function reveal(item, far) {
+  const selector = item && `#browser [data-${isEdge(item) ? "edge" : "feature"}="${item.key}"]`;
+  if (listed.includes(item) && !document.querySelector(selector)) {
+    drawList();
+    far = true;
+  }
+  const own = item && document.querySelector(selector);
+  for (const element of document.querySelectorAll('#browser [aria-current="true"]')) element.removeAttribute("aria-current");
+  own?.setAttribute("aria-current", "true");
+  for (const row of document.querySelectorAll('#browser tr[tabindex="0"]')) row.tabIndex = -1;
+  (own ?? document.querySelector("#browser tbody tr"))?.setAttribute("tabindex", 0);
+  // On a narrow screen the page itself scrolls, and must not take away a control that is in use.
+  if (!(place.edge || place.feature) || (NARROW.matches && byId("filters").contains(document.activeElement))) return;
+  own?.scrollIntoView({ block: NARROW.matches ? "start" : far ? "center" : "nearest", inline: "nearest" });
 }
 
 function show() {
   const before = place;
   place = addressed();
-  if (place.view !== before.view) {
-    for (const view of VIEWS) byId(view).hidden = view !== place.view;
-    for (const tab of document.querySelectorAll("[data-view]")) tab.setAttribute("aria-current", tab.dataset.view === place.view);
-    byId("explorer").hidden = !["edges", "graph"].includes(place.view);
-    drawEdges();
+  const changed = (...names) => names.some((name) => place[name] !== before[name]);
+  if (!changed(...Object.keys(place))) return;
+  gesture = null;
+  selection = selectionNamed(place.selection) ?? DATA.selections[0];
+  if (changed("selection")) drawHeader();
+  for (const view of VIEWS) byId(view).hidden = view !== place.view;
+  for (const tab of document.querySelectorAll("[data-view]")) tab.setAttribute("aria-current", tab.dataset.view === place.view);
+  byId("explorer").hidden = !LISTS.includes(place.view);
+  document.body.classList.toggle("open", LISTS.includes(place.view) && Boolean(place.edge || place.feature));
+  if (place.view === "evaluation") return fill(byId("evaluation"), evaluationSheet());
+  if (place.view === "training") {
+    const focused = document.activeElement.id;
+    fill(byId("training"), trainingSheet());
+    return byId(focused)?.focus();
   }
-  if (place.edge !== before.edge || place.feature !== before.feature) {
-    const panel = byId("detail");
-    const focused = panel.contains(document.activeElement);
-    fill(panel, place.feature ? featureDetail(Number(place.feature)) : edgeDetail(EDGES.get(place.edge)));
-    panel.scrollTop = 0;
-    if (focused) panel.focus();
-    markSubject();
+  const redrawn = changed("view", "selection", "search", "kind", "lag", "evidence", "sort", "top");
+  byId("detail").hidden = false; // the graph is fitted to the room beside it
+  if (redrawn) {
+    showFilters();
+    drawList();
   }
+  const item = subject();
+  drawPanel(item, item !== panelOf);
+  panelOf = item;
+  reveal(item, redrawn);
 }
 
-function buildHeader() {
-  if (!DATA.finished) return;
-  const { shape, eval: scores, intervene, selection } = DATA;
-  const about = [
+function aboutRun() {
+  const { shape } = DATA;
+  const options = selection.options ?? {};
+  const ids = (list) => list.map((id) => `#${id}`).join(", ");
+  return [
     DATA.site ?? `an array of width ${shape.width}`,
     `${counted(shape.features, "feature")} (${shape.k ? `top ${shape.k}` : shape.activation})`,
     `lags to ${shape.tau}`,
     DATA.tokens && `${compact(DATA.tokens)} tokens seen`,
-    selection.min_lag > 1 && `selected from lags of ${selection.min_lag} and more`,
-    selection.rank === "raw" && "ranked by raw weight",
+    options.edge || !selection.options ? "chosen by hand" : { raw: "ranked by raw weight", general: "general edges" }[options.rank],
+    options.min_lag > 1 && `from lag ${options.min_lag}`,
+    options.source && `out of ${ids(options.source)}`,
+    options.target && `into ${ids(options.target)}`,
+    options.group != null && `in ${options.group}${options.against_group != null ? `, against ${options.against_group}` : ""}`,
   ];
-  fill(byId("about"), about.filter(Boolean).join(" · "));
+}
+
+function drawHeader() {
+  const gaps = selection.missing.map((gap) => lacking(gap.step));
+  if (DATA.site && !DATA.dense && !lacking("eval") && selection.eval && selection.eval.repeated_share == null) {
+    gaps.push(["Support and lift were stored by an earlier version, which counted repeated passages. To correct them and judge each edge, run ", command(selection.commands.eval), "."]);
+  }
+  if (selection.options && modesRun().length && !modesRun().includes("patch")) gaps.push(["For the most sensitive causal test, run ", command(selection.commands.intervene), "."]);
+  const general = DATA.general && html("details", html("summary", "The paper's ranking favours fixed phrases. ", code("--rank general"), " finds edges that go beyond them."), command(DATA.general));
+  const advice = (gaps.length > 0 || general) && html("div.notice", gaps.map((gap) => html("span", gap, " ")), general, DATA.finished && html("small.quiet", html("var", "RUN"), " stands for this run's folder."));
+  const unknown = !selectionNamed(place.selection) && html("p.notice", `This report has no selection named “${place.selection}”, so it shows ${selectionTitle(selection)}.`);
+  fill(byId("notices"), unknown, DATA.doubts.map((doubt) => html("p.notice", doubt)), advice);
+  byId("selection").value = selection.name;
+  if (!DATA.finished) return;
+
+  fill(byId("about"), literal(aboutRun().filter(Boolean).join(" · ")));
+  const judged = selection.edges.filter((edge) => isDelayed(edge) && edge.supported != null);
   const figures = [
-    ["variance explained", percent(DATA.quality.explained_variance)],
-    scores && ["R² from earlier tokens", fixed(scores.r2)],
-    scores?.split_half_overlap != null && ["split-half overlap", whole(scores.split_half_overlap)],
-    intervene && ["pass steering", outOf(intervene.passed, intervene.tested)],
+    DATA.quality.explained_variance != null && ["variance explained", percent(DATA.quality.explained_variance)],
+    selection.eval && ["R² of B, refitted without M", fixed(selection.eval.r2)],
+    judged.length > 0 && ["delayed edges supported", outOf(judged.filter((edge) => edge.supported).length, judged.length)],
+    ...modesRun().slice(0, 2).map((mode) => [`pass ${mode}`, modeTotals(mode)[1]]),
   ];
   fill(byId("headline"), figures.filter(Boolean).map(([term, value]) => html("div", html("dt", term), html("dd", value))));
 }
 
+/** A browser may refuse storage to a local file, and then the choice lasts until the page is left. */
+function keepTheme(chosen) {
+  try {
+    if (chosen) localStorage.setItem("tempsae-theme", chosen);
+    chosen = localStorage.getItem("tempsae-theme");
+  } catch {}
+  document.documentElement.style.colorScheme = chosen ?? "";
+}
+
 function start() {
-  buildHeader();
-  const gaps = DATA.missing.length > 0 && html("p.notice", DATA.missing.map((gap) => html("span", lacking(gap.step), " ")));
-  fill(byId("notices"), DATA.doubts.map((doubt) => html("p.notice", doubt)), gaps);
+  keepTheme();
   buildFilters();
-  fill(byId("evaluation"), evaluationSheet());
-  fill(byId("training"), trainingSheet());
-  byId("detail").hidden = !DATA.edges.length;
-  for (const tab of document.querySelectorAll("[data-view]")) tab.addEventListener("click", () => go({ view: tab.dataset.view }));
+  fill(byId("selection"), DATA.selections.map((one) => html("option", { value: one.name }, selectionTitle(one))));
+  byId("selections").hidden = DATA.selections.length < 2;
+  byId("selection").addEventListener("change", ({ target }) => {
+    const kept = !place.edge || edgeIn(selectionNamed(target.value), place.edge);
+    go({ selection: target.value, ...(!kept && { edge: "" }) });
+  });
+  for (const tab of document.querySelectorAll("[data-view]")) {
+    tab.addEventListener("click", () => go({ view: tab.dataset.view, ...(NARROW.matches && { edge: "" }) }));
+  }
   byId("theme").addEventListener("click", () => {
-    const { style } = document.documentElement;
-    const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-    style.colorScheme = dark ? "light" : "dark";
+    const { colorScheme } = document.documentElement.style;
+    const dark = colorScheme ? colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    keepTheme(dark ? "light" : "dark");
   });
   addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === byId("search")) return;
@@ -107,7 +163,9 @@ function start() {
     if (byId("explorer").hidden) go({ view: "edges" });
     byId("search").focus();
   });
+  history.scrollRestoration = "manual";
   addEventListener("hashchange", show);
+  addEventListener("pageshow", showFilters); // a browser may have restored the controls from an earlier visit
   show();
 }
 

@@ -1,16 +1,5 @@
 // Bars of weight by lag, and lines of training curves.
 
-const scale = (low, high, from, to) => (value) => from + ((value - low) / (high - low || 1)) * (to - from);
-
-/** Round values from `low` to `high`, about `count` of them. */
-function ticks(low, high, count) {
-  if (!(high > low)) return [low];
-  const power = 10 ** Math.floor(Math.log10((high - low) / count));
-  const step = power * [1, 2, 5, 10].find((times) => (high - low) / (power * times) <= count);
-  const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step + 0);
-}
-
 function gridLines(values, y, left, right) {
   return values.map((value) => [
     svg("line.grid", { x1: left, x2: right, y1: y(value), y2: y(value) }),
@@ -18,27 +7,27 @@ function gridLines(values, y, left, right) {
   ]);
 }
 
+/** The lags that the edge's evidence covers are darker. */
 function lagChart(edge) {
   const weights = edge.by_lag;
-  const [width, height, left] = [400, 112, 44];
-  const [low, high] = [Math.min(0, ...weights), Math.max(0, ...weights)];
-  const y = scale(low, high, height - 20, 8);
-  const slot = (width - left) / weights.length;
-  const thickness = Math.min(26, slot * 0.75);
-  const every = Math.ceil(weights.length / 12);
-  const bars = weights.map((weight, lag) => {
-    const x = left + (lag + 0.5) * slot;
-    const box = { x: x - thickness / 2, width: thickness, y: y(Math.max(weight, 0)), height: Math.max(1, Math.abs(y(weight) - y(0))) };
-    const tone = (lag ? ".delayed" : ".instantaneous") + (lag === edge.lag ? ".own" : "");
-    return [
-      weight !== 0 && svg(`rect.bar${tone}`, box, svg("title", `Lag ${lag}: ${number(weight)}`)),
-      (lag === edge.lag || (lag % every === 0 && Math.abs(lag - edge.lag) * slot > 15)) &&
-        svg(lag === edge.lag ? "text.own" : "text", { x, y: height - 4 }, lag || "M"),
-    ];
-  });
+  if (!weights.some(Boolean)) return aside("The run gives this pair no weight at any lag.");
+  const [width, height, left] = [400, 104, 48];
+  const y = vendor.scaleLinear([Math.min(0, ...weights), Math.max(0, ...weights)], [height - 20, 8]);
+  const x = vendor.scaleBand(weights.keys(), [left, width]).padding(weights.length > 8 ? 0.25 : 0.6);
+  const bar = (weight, lag) => {
+    const box = { x: x(lag), width: x.bandwidth(), y: y(Math.max(weight, 0)), height: Math.max(1, Math.abs(y(weight) - y(0))) };
+    const tone = (lag ? ".delayed" : ".instantaneous") + (edge.lag_low <= lag && lag <= edge.lag_high ? ".own" : "");
+    return weight !== 0 && svg(`rect.bar${tone}`, box, svg("title", `Lag ${lag}: ${number(weight)}`));
+  };
+  const lags = vendor.scaleLinear([0, weights.length - 1], [0, 1]).ticks(10).filter(Number.isInteger);
   const spoken = weights.flatMap((weight, lag) => (weight ? [`lag ${lag}: ${number(weight)}`] : [])).join(", ");
-  const frame = { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Weight by lag. ${spoken}` };
-  return svg("svg.chart", frame, gridLines(ticks(low, high, 4), y, left, width), bars);
+  return svg(
+    "svg.chart",
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Weight by lag. ${spoken}` },
+    gridLines(y.ticks(3), y, left, width),
+    weights.map(bar),
+    lags.map((lag) => svg("text", { x: x(lag) + x.bandwidth() / 2, y: height - 4 }, lag || "M")),
+  );
 }
 
 /** Runs differ in colour and then, once the colours run out, in dashes. */
@@ -49,15 +38,15 @@ function runStroke(index) {
 /** `series` is a list of {index, name, x, y}. Pointing at the chart reads off each line's value. */
 function lineChart(title, series, logarithmic) {
   const [width, height, left, right] = [400, 210, 58, 382];
-  const all = series.flatMap((one) => one.y).filter((value) => !logarithmic || value > 0);
-  const [low, high] = [Math.min(...all), Math.max(...all)];
-  const log = logarithmic && high > low;
-  const warp = log ? (value) => Math.log(Math.max(value, low)) : (value) => value;
-  const place = scale(warp(low), warp(high), height - 24, 10);
-  const y = (value) => (all.length ? place(warp(value)) : height - 24);
+  const drawable = (value) => !logarithmic || value > 0;
+  const all = series.flatMap((one) => one.y);
+  const drawn = all.filter(drawable);
+  const domain = drawn.length ? [Math.min(...drawn), Math.max(...drawn)] : [1, 1];
+  const y = (logarithmic ? vendor.scaleLog : vendor.scaleLinear)(domain, [height - 24, 10]);
+  const labelled = y.tickFormat(4);
+  const levels = y.ticks(4).filter((value) => drawn.length && labelled(value));
   const last = Math.max(...series.map((one) => one.x.at(-1)));
-  const x = scale(0, last, left, right);
-  const levels = log ? [0, 1, 2, 3].map((step) => Number((low * (high / low) ** (step / 3)).toPrecision(3))) : ticks(low, high, 5);
+  const x = vendor.scaleLinear([0, last], [left, right]).clamp(true);
 
   const readout = html("p.readout");
   const cursor = svg("line.cursor", { y1: 10, y2: height - 24 });
@@ -70,19 +59,19 @@ function lineChart(title, series, logarithmic) {
   }
   function onpointermove(event) {
     const box = event.currentTarget.getBoundingClientRect();
-    const tokens = scale(left, right, 0, last)(((event.clientX - box.left) / box.width) * width);
-    read(Math.min(last, Math.max(0, tokens)));
+    read(x.invert(((event.clientX - box.left) / box.width) * width));
   }
   read(Infinity);
 
-  const points = (one) => one.x.map((at, index) => `${x(at).toFixed(1)},${y(one.y[index]).toFixed(1)}`).join(" ");
+  const line = (one) => vendor.line((_, index) => x(one.x[index]), y).defined(drawable).digits(1)(one.y);
   const chart = svg(
     "svg.chart",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, onpointermove, onpointerleave: () => read(Infinity) },
-    gridLines(all.length ? levels : [0], y, left, right),
-    ticks(0, last, 6).map((value) => svg("text", { x: x(value), y: height - 6 }, compact(value))),
-    series.map((one) => svg("polyline.curve", { points: points(one), ...runStroke(one.index) }, svg("title", one.name))),
+    gridLines(levels, y, left, right),
+    x.ticks(5).map((value) => svg("text", { x: x(value), y: height - 6 }, compact(value))),
+    series.map((one) => svg("path.curve", { d: line(one), ...runStroke(one.index) }, svg("title", one.name))),
     cursor,
   );
-  return html("figure.card", html("figcaption", title), chart, readout);
+  const omitted = drawn.length < all.length && html("p.readout", `Left out: ${counted(all.length - drawn.length, "point")} at zero, which a logarithmic axis cannot show.`);
+  return html("figure.card", html("figcaption", title), chart, readout, omitted);
 }

@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from tempsae.edges import CausalTest, Edge, Example
+from tempsae.reporting import passages
 
 # Scripts read these by position, so every later column comes after them.
 RELEASED = (
@@ -25,7 +26,7 @@ def row(edge: Any) -> dict[str, Any]:
     values = {field.name: getattr(edge, field.name) for field in fields(edge)}
     if isinstance(edge, Edge):
         values = dict.fromkeys(RELEASED) | {name: value for name, value in values.items() if name not in _NESTED}
-        values["example"] = edge.examples[0].text if edge.examples else None
+        values["example"] = next((example.text for example in passages.examples(edge)), None)
         for mode, test in causal_tests(edge).items():
             values[mode] = {name: value for name, value in vars(test).items() if name not in ("mode", "edited")}
             values[mode] |= vars(test.edited) if test.edited else {}

@@ -1,41 +1,43 @@
 """All that a report says about its first run, as plain data. Nothing in it names a local path."""
 
-import shlex
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tempsae.edges import Edge
 from tempsae.evidence.recurrence import SAME_FEATURE
 from tempsae.evidence.selection import FURTHER_LAGS, Selection
-from tempsae.graph import ranking
 from tempsae.lm.site import HOOKS
-from tempsae.model.relations import Relations
-from tempsae.registry import analyses
+from tempsae.registry import COMMANDS
+from tempsae.reporting import passages, suggestions, weights
+from tempsae.reporting.columns import causal_tests
 from tempsae.reporting.naming import Names
+from tempsae.runs import tested_pairs
 from tempsae.runs.folder import Run
-from tempsae.runs.saved import Saved
+from tempsae.runs.saved import Saved, selection_names
 from tempsae.settings.base import Location
-from tempsae.settings.selection import SelectionOptions
 
 NEIGHBOURS = 6  # of a feature, in each direction and of each kind
+FULL = 5000  # with more live features than this, those of no listed edge get fewer passages and neighbours
 
 
 def unfinished(name: str) -> dict[str, Any]:
-    gap = {"step": "train", "state": "unfinished", "what": "edges", "command": "tempsae train ..."}
-    return {"name": name, "finished": False, "edges": [], "features": {}, "doubts": [], "missing": [gap]}
+    gap = {"step": "train", "state": "unfinished", "what": "edges"}
+    selection = {"name": "", "edges": [], "missing": [gap]}
+    return {"name": name, "finished": False, "selections": [selection], "features": {}, "doubts": []}
 
 
-def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
-    names, manifest, saved = Names(run, labels), run.manifest, Saved(run)
-    chosen = Selection.read(saved)
-    selection = chosen.options.essential()
-    steps = {step: command.saves for step, command in analyses().items() if command.saves.evidence}
-    found = {step: saved.result(step) for step in steps}
-    edges = _edges(saved, chosen, found["probe"])
-    for edge in edges[len(chosen.edges) :]:
-        edge["command"] = _selecting(name, selection, edge["lag"])
+def contents(run: Run, name: str, labels: Location | None, chosen: str | None) -> dict[str, Any]:
+    """The page opens on the first of `selections`: the `chosen` one, or else one of general edges."""
+    names, manifest = Names(run, labels), run.manifest
+    selections = [_selection(Saved(run, one)) for one in (None, *selection_names(run))]
+    general = next((one for one in selections if _is_general(one["options"])), None)
+    first = next((one for one in selections if one["name"] == chosen), general or selections[0])
+    if pairs := tested_pairs.read(run):
+        selections.append(_tested_by_hand(run, pairs, first["direction"]))
+    listed = {edge[end] for one in selections for edge in one["edges"] for end in ("source", "target")}
     return {
         "name": name,
         "finished": True,
@@ -46,27 +48,56 @@ def contents(run: Run, name: str, labels: Location | None) -> dict[str, Any]:
         "entries": len(run.relations.edges.weight),
         "quality": manifest.quality,
         "doubts": manifest.doubts,
-        "selection": selection,
-        "direction": chosen.direction,
         "same_feature": SAME_FEATURE,
-        "edges": edges,
-        "features": _features(run.relations, edges, names, found["probe"], selection["min_count"]),
-        "missing": [
-            {
-                "step": step,
-                "state": saved.state(step),
-                "what": saves.what,
-                "command": shlex.join(["tempsae", step, name]),
-            }
-            for step, saves in steps.items()
-            if saves.suits(run) and found[step] is None
-        ],
-        **{step: result and _figures(result) for step, result in found.items()},
+        "selections": sorted(selections, key=lambda one: one is not first),
+        "general": None if general or run.dense or run.planted else suggestions.general(run),
+        "labelled": bool(names.cards),
+        "features": _features(run, names, listed, first["options"]["min_count"]),
     }
+
+
+def _is_general(options: dict[str, Any]) -> bool:
+    """And of the whole run, not narrowed by hand."""
+    return options["rank"] == "general" and not options.keys() & {"source", "target", "edge", "group"}
 
 
 def _shortened(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
+
+
+def _selection(saved: Saved) -> dict[str, Any]:
+    run, chosen = saved.run, Selection.read(saved)
+    commands = {step: suggestions.step(step, saved.name) for step in suggestions.steps(run)}
+    probe, scores = saved.result("probe"), saved.result("eval")
+    return {
+        "name": saved.name or "",
+        "options": chosen.options.essential(),
+        "direction": chosen.direction,
+        "edges": _edges(saved, chosen, probe),
+        "commands": commands,
+        "missing": [
+            {"step": step, "state": state, "what": COMMANDS[step].saves.what}
+            for step in commands
+            if (state := saved.state(step)) != "current"
+        ],
+        "probe": probe and _figures(probe),
+        "eval": scores and _figures(scores),
+        "error_rates": {result.mode: result.error_rate for result in saved.results("intervene")},
+    }
+
+
+def _tested_by_hand(run: Run, pairs: list[Edge], direction: str) -> dict[str, Any]:
+    """What `intervene --edge` tested, in the shape of a selection. A pair may appear with several ranges of lags."""
+    extras = [{"rank": rank, "key": f"{one.source}-{one.target}-{one.lags}"} for rank, one in enumerate(pairs, 1)]
+    return {
+        "name": "-pairs",  # which no selection can have
+        "title": "pairs tested by hand",
+        "direction": direction,
+        "edges": list(map(_edge, pairs, extras, weights.by_lag(run.relations, pairs))),
+        "commands": {},
+        "missing": [],
+        "error_rates": {},
+    }
 
 
 def _figures(result: Any) -> dict[str, Any]:
@@ -81,71 +112,60 @@ def _figures(result: Any) -> dict[str, Any]:
 
 def _edges(saved: Saved, chosen: Selection, probe: Any) -> list[dict[str, Any]]:
     """The selection, each with its rank in its kind, and then the further edges, which have none."""
-    beyond = {edge.key: edge for edge in (probe.further if probe else chosen.further(saved.run))}
+    run = saved.run
+    beyond = {edge.key: edge for edge in (probe.further if probe else chosen.further(run))}
     ranks = {"delayed": 0, "instantaneous": 0}
-    edges = []
+    edges, extras = [], []
     for edge in saved.joined(chosen.edges):
         if same := beyond.pop(edge.key, None):  # `probe --top` read less than the whole selection
             edge = replace(edge, examples=same.examples)
         ranks[edge.kind] += 1
-        edges.append(asdict(edge) | {"rank": ranks[edge.kind]})
-    edges += [asdict(edge) | {"rank": None} for edge in beyond.values()]
-
-    relations = saved.run.relations
-    weights = {edge["source"] * relations.n + edge["target"]: [0.0] * (relations.tau + 1) for edge in edges}
-    pair = relations.edges.source * relations.n + relations.edges.target
-    shown = relations.edges.take(np.isin(pair, list(weights)))
-    for source, target, lag, weight in zip(*(column.tolist() for column in shown), strict=True):
-        weights[source * relations.n + target][lag] = float(f"{weight:.4g}")
-    return [edge | {"by_lag": weights[edge["source"] * relations.n + edge["target"]]} for edge in edges]
+        edges.append(edge)
+        extras.append({"rank": ranks[edge.kind]})
+    commands = {least: suggestions.longer(run, chosen.options, least) for least in FURTHER_LAGS}
+    for edge in beyond.values():
+        least = max((least for least in FURTHER_LAGS if least <= edge.lag), default=None)
+        edges.append(edge)
+        extras.append({"rank": None, "command": commands[least] if least else None})
+    return [_edge(*parts) for parts in zip(edges, extras, weights.by_lag(run.relations, edges), strict=True)]
 
 
-def _selecting(name: str, selection: dict[str, Any], lag: int) -> str:
-    """The command that brings a further edge into the selection, and keeps its other settings."""
-    wanted = selection | {"min_lag": max((least for least in FURTHER_LAGS if least <= lag), default=lag)}
-    defaults = SelectionOptions().essential()
-    words = ["tempsae", "aggregate", name]
-    for key, value in wanted.items():
-        if value != defaults[key]:
-            words += [f"--{key.replace('_', '-')}"] + ([] if value is True else [str(value)])
-    return shlex.join(words)
+def _edge(edge: Edge, extra: dict[str, Any], by_lag: np.ndarray) -> dict[str, Any]:
+    """Without what was not measured, and with the causal tests under `tests` alone."""
+    shown = replace(edge, examples=passages.examples(edge), tests=causal_tests(edge), edited=None)
+    known = {name: value for name, value in vars(shown).items() if value is not None}
+    key = "-".join(map(str, edge.key))
+    return known | {"key": key, "stored": len(edge.examples), "by_lag": [*map(_rounded, by_lag)]} | extra
 
 
-def _features(
-    relations: Relations, edges: list[dict[str, Any]], names: Names, probe: Any, min_count: int
-) -> dict[int, dict[str, Any]]:
-    """The edges' features in full, and their neighbours by name alone."""
-    main = {edge[end] for edge in edges for end in ("source", "target")}
-    neighbours = _neighbours(relations, main, min_count)
-    probed = {feature.id: asdict(feature) for feature in probe.features} if probe else {}
-    others = {feature for found in neighbours.values() for link in found for feature in link[:2]}
-    return {
-        feature: probed.get(feature, {})
-        | {
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _features(run: Run, names: Names, listed: set[int], min_count: int) -> dict[int, dict[str, Any]]:
+    """Every live feature, and any other that the page could name."""
+    relations = run.relations
+    live = {*np.flatnonzero(relations.count).tolist(), *names.cards, *names.given, *listed}
+    share = min(1.0, FULL / max(1, len(live)))
+    near = fewer = weights.neighbours(relations, NEIGHBOURS, min_count)
+    if share < 1:
+        fewer = weights.neighbours(relations, max(1, round(NEIGHBOURS * share)), min_count)
+    features = {}
+    for feature in sorted(live | near.keys() | {end for links in near.values() for link in links for end in link[:2]}):
+        card, probed = names.cards.get(feature), names.probed.get(feature)
+        contexts = passages.distinct((card and card.contexts) or (probed and probed.contexts) or [])
+        shown = contexts if feature in listed else contexts[: max(1, round(len(contexts) * share))]
+        known = {
             "label": names.label(feature),
             "automatic": names.automatic(feature) if feature in names.given else None,
+            "given": feature in names.given or None,
+            "score": card and card.label_score and _rounded(card.label_score),
             "link": names.link(feature),
             "count": int(relations.count[feature]),
-            "neighbours": neighbours.get(feature),
+            "top_tokens": (card and card.top_tokens) or (probed and probed.top_tokens) or [],
+            "promotes": card.promotes if card else [],
+            "contexts": [(one.text, one.span, _rounded(one.activation), one.below_threshold) for one in shown],
+            "neighbours": (near if feature in listed else fewer).get(feature, []),
         }
-        for feature in sorted(main | others)
-    }
-
-
-def _neighbours(
-    relations: Relations, features: set[int], min_count: int
-) -> dict[int, list[tuple[int, int, int, float]]]:
-    """Each feature's strongest edges in the whole run, as (source, target, lag, strength)."""
-    found: dict[int, list[tuple[int, int, int, float]]] = {feature: [] for feature in features}
-    common = relations.count >= min_count
-    for edges in (ranking.pooled(relations, 1), ranking.instantaneous(relations)):
-        edges = edges.take(common[edges.source] & common[edges.target] & (edges.source != edges.target))
-        edges = edges.take(np.argsort(-np.abs(relations.strength(edges)), kind="stable"))
-        for end in (edges.source, edges.target):
-            order = np.argsort(end, kind="stable")
-            bounds = np.searchsorted(end[order], np.arange(relations.n + 1))
-            for feature in features:
-                best = edges.take(order[bounds[feature] : bounds[feature + 1]][:NEIGHBOURS])
-                columns = (*best[:3], relations.strength(best).round(4))
-                found[feature] += zip(*(column.tolist() for column in columns), strict=True)
-    return found
+        features[feature] = {name: value for name, value in known.items() if value is not None}
+    return features

@@ -38,15 +38,19 @@ const fixed = formatter({ minimumFractionDigits: 3, maximumFractionDigits: 3 });
 const brief = formatter({ maximumSignificantDigits: 3 });
 const compact = formatter({ notation: "compact", maximumSignificantDigits: 3 });
 const percent = formatter({ style: "percent", minimumFractionDigits: 1, maximumFractionDigits: 1 });
+const share = formatter({ style: "percent" });
 const number = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1).replaceAll("-", "−") : brief(value));
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const outOf = (count, total) => `${whole(count)} of ${whole(total)}`;
+const interval = (low, high) => `${number(low)} to ${number(high)}`;
+const sentence = (words) => words[0].toUpperCase() + words.slice(1).replace(/\.?$/, ".");
 
 const INVISIBLE = /([\x00-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff])/;
 const GLYPHS = { "\n": "↵", "\t": "⇥", "\r": "\\r" };
 
 function glyph(character) {
-  const code = character.charCodeAt(0);
-  return GLYPHS[character] ?? (code < 256 ? "\\x" : "\\u") + code.toString(16).padStart(code < 256 ? 2 : 4, "0");
+  const point = character.charCodeAt(0);
+  return GLYPHS[character] ?? (point < 256 ? "\\x" : "\\u") + point.toString(16).padStart(point < 256 ? 2 : 4, "0");
 }
 
 /** Text as it is. A character with no shape stays in it, so that copying is exact, and gets a sign to show it. */
@@ -57,31 +61,27 @@ function literal(text) {
   });
 }
 
-/** Text with `spans`, {class: [start, end]} in code points, marked. A mark grows to cover whole characters. */
-function passage(text, spans) {
-  const characters = Intl.Segmenter ? Array.from(new Intl.Segmenter().segment(text), (one) => one.segment) : [...text];
+const SEGMENTER = Intl.Segmenter && new Intl.Segmenter();
+
+/** Text with `spans`, a list of [element, start, end] in code points. A span grows to cover whole characters. */
+function spanned(text, spans) {
+  spans = spans.filter(([, from, to]) => from < to && from < text.length);
+  if (!spans.length) return literal(text);
   const runs = [];
   let start = 0;
-  for (const character of characters) {
+  for (const character of SEGMENTER && /[^\x00-\x7f]/.test(text) ? Array.from(SEGMENTER.segment(text), (one) => one.segment) : text) {
     const end = start + [...character].length;
-    const roles = Object.keys(spans).filter((role) => spans[role][0] < end && start < spans[role][1]).join(".");
-    if (runs.at(-1)?.roles === roles) runs.at(-1).text += character;
-    else runs.push({ roles, text: character });
+    const names = spans.filter(([, from, to]) => from < end && start < to).map(([name]) => name);
+    if (runs.at(-1)?.names.join() === names.join()) runs.at(-1).text += character;
+    else runs.push({ names, text: character });
     start = end;
   }
-  return html("p.passage", runs.map((run) => (run.roles ? html(`mark.${run.roles}`, literal(run.text)) : literal(run.text))));
+  return runs.map((run) => run.names.reduce((inner, name) => html(name, inner), literal(run.text)));
 }
 
-const labelOf = (id) => DATA.features[id].label;
-const plainName = (id) => labelOf(id) ?? `#${id}`;
-
-/** A feature's label and id. In an automatic label, the commonest token leads and the others recede. */
-function featureName(id) {
-  const label = labelOf(id);
-  if (label == null) return html("span.name", html("bdi", `#${id}`));
-  const [first, ...others] = label.split(" | ");
-  const rest = others.length > 0 && html("span.quiet", literal(` | ${others.join(" | ")}`));
-  return html("span.name", { title: label }, html("bdi", literal(first), rest), " ", html("span.id", `#${id}`));
+/** `roles` is {class: [start, end]}. */
+function passage(text, roles, others = []) {
+  return html("p.passage", spanned(text, [...others, ...Object.entries(roles).map(([role, span]) => [`mark.${role}`, ...span])]));
 }
 
 /** Rows of [term, value, explanation]. */
@@ -90,13 +90,13 @@ function facts(rows) {
   return html("dl.facts", rows.filter(Boolean).map(row));
 }
 
-const command = (text) => html("code", text);
+const part = (title, ...children) => html("section", html("h3", title), children);
+const aside = (...children) => html("p.quiet", children);
+const badge = (tone, text, title) => html(`span.badge.${tone}`, { title }, text);
+const code = (text) => html("code", text);
 
-/** A sentence that names the command for a missing result, or null if the step's result is not missing. */
-function lacking(step) {
-  const gap = DATA.missing.find((one) => one.step === step);
-  if (!gap) return null;
-  if (step === "train") return ["Training is unfinished. Run the same ", command("tempsae train"), " again to resume it."];
-  const cause = gap.state === "outdated" ? `The ${gap.what} are outdated, so they are not shown` : `No ${gap.what} yet`;
-  return [`${cause}: run `, command(gap.command), "."];
+/** A command to paste. The page does not know where the run is, so RUN is marked as the word to fill in. */
+function command(text) {
+  const [, before, after] = text.match(/^(tempsae \w+ )RUN(.*)$/s);
+  return html("code.command", before, html("var", { title: "Put the run's folder here" }, "RUN"), after);
 }

@@ -1,7 +1,6 @@
-// The two sheets: the evaluation with its baselines and controls, and the training curves.
+// The sheet of evaluation, with its baselines and controls.
 
 const card = (title, ...children) => html("section.card", html("h2", title), children);
-const outOf = (count, total) => `${whole(count)} of ${whole(total)}`;
 
 /** Rows of [title, value, whether it is ours and not a baseline], on one scale. */
 function comparison(rows) {
@@ -22,7 +21,7 @@ function dictionaryCard() {
     facts([
       ["Explained variance", percent(quality.explained_variance), "About the mean, over the tokens that training uses."],
       DATA.site && ["Unmasked", percent(quality.explained_variance_unmasked), "With first tokens and outliers, as other tools report it."],
-      DATA.eval?.ce_recovered != null && ["Loss recovered", percent(DATA.eval.ce_recovered), "Cross-entropy, with the dictionary spliced into the model."],
+      selection.eval?.ce_recovered != null && ["Loss recovered", percent(selection.eval.ce_recovered), "Cross-entropy, with the dictionary spliced into the model."],
       ["L0", brief(quality.l0)],
       ["Dead features", percent(quality.dead_share)],
     ]),
@@ -32,17 +31,19 @@ function dictionaryCard() {
 function predictionCard(scores) {
   return card(
     "What the relations predict",
-    aside("Held-out R² of a token's codes. Grey bars are baselines."),
+    aside("Held-out R² of a token's codes. Grey bars are baselines.", scores.repeated_share != null && ` ${share(scores.repeated_share)} of these tokens lie in repeated passages.`),
     comparison([
       ["A feature's own past", scores.r2_own_past],
       ["The previous token", scores.r2_previous_token],
       ["Both baselines", scores.r2_baselines],
-      ["Delayed relations B", scores.r2, true],
-      ["B and both baselines", scores.r2_baselines_and_relations, true],
-      ["B and M", scores.r2_with_m, true],
+      ["Delayed relations B *", scores.r2, true],
+      ["B and both baselines *", scores.r2_baselines_and_relations, true],
+      ["The run's B and M", scores.r2_with_m, true],
     ]),
-    scores.r2_added != null && html("p", "The relations add ", html("b", number(scores.r2_added)), " to the two baselines together."),
-    aside("M also sees the token's other features, so its R² is not a forecast."),
+    scores.r2_added != null &&
+      html("p", "A B refitted without M adds ", html("b", number(scores.r2_added)), " to the two baselines together",
+        scores.r2_added_unrepeated != null && [", and ", html("b", number(scores.r2_added_unrepeated)), " outside repeated passages"], "."),
+    aside("* Scores a B refitted without M, not the B whose edges are listed. M also sees the token's other features, so the last R² is not a forecast."),
   );
 }
 
@@ -60,95 +61,54 @@ function controlsCard(scores) {
 }
 
 function edgesCard() {
-  const chosen = DATA.edges.filter((edge) => edge.rank != null);
+  const chosen = selection.edges.filter((edge) => edge.rank != null);
   const [delayed, instantaneous] = [chosen.filter(isDelayed), chosen.filter((edge) => !isDelayed(edge))];
-  const share = (name, edges) => outOf(edges.filter(EVIDENCE[name][1]).length, edges.length);
-  const { intervene } = DATA;
+  const having = (name, edges) => outOf(edges.filter(EVIDENCE[name][1]).length, edges.length);
+  const both = (name) => `${having(name, delayed)} delayed, ${having(name, instantaneous)} instantaneous`;
+  const measured = (key) => chosen.some((edge) => edge[key] != null);
   return card(
     "The selected edges",
     facts([
-      delayed.some((edge) => edge.lift_low != null) && [`Lift of ${STRONG_LIFT} or more`, share("lift", delayed), "Delayed edges, by the lower end of a 95% interval from resampling documents."],
-      delayed.some((edge) => edge.beyond_token != null) && ["Beyond token", share("beyond", delayed), "Delayed edges that still predict given the source's token, and so say more than a bigram table."],
-      intervene && [
-        "Pass steering",
-        outOf(intervene.passed, intervene.tested),
-        `Each on ${counted(intervene.samples, "prompt")}. The chance of passing any edge that has no effect is at most ${percent(intervene.error_rate)}.`,
-      ],
-      ["Near-duplicates", share("twin", instantaneous), `Instantaneous edges whose vectors have a cosine of ${DATA.same_feature} or more.`],
-      ...(DATA.eval?.against ?? []).map((other) => [
+      measured("supported") && ["Supported", both("supported"), "Held-out documents bear them out, with repeated passages left out."],
+      measured("general") && ["General", both("general"), "More than one fixed phrase, in many documents, and no mere topic."],
+      measured("repeated_share") && ["Mostly repeats", both("repeats"), "Over half of their occurrences lie in passages seen before."],
+      measured("lift_low") && [`Lift of ${STRONG_LIFT} or more`, having("lift", delayed), "Delayed edges, by the lower end of a 95% interval from resampling documents."],
+      measured("beyond_token") && ["Beyond token", having("beyond", delayed), "Delayed edges that still predict given the source's token, and so say more than a bigram table."],
+      ...modesRun().map(modeTotals),
+      ["Near-duplicates", having("twin", instantaneous), `Instantaneous edges whose vectors have a cosine of ${DATA.same_feature} or more.`],
+      ...(selection.eval?.against ?? []).map((other) => [
         `Recur in ${other.run}`,
         `${outOf(other.delayed, delayed.length)} delayed, ${outOf(other.instantaneous, instantaneous.length)} instantaneous`,
         `${percent(other.matched_share)} of their features have a match there.`,
       ]),
     ]),
     lacking("intervene") && aside(lacking("intervene")),
-    DATA.eval && !COMPARED && aside("To see which edges recur with another seed, add ", command("--against RUN"), " to ", command("tempsae eval"), "."),
+    selection.eval && !compared() && aside("To see which edges recur with another seed, give ", code("eval"), " that run's folder with ", code("--against"), "."),
   );
 }
 
 function limitsCard() {
+  const point = (lead, words) => html("p", html("b", lead), " ", words);
   return card(
     "What this can and cannot show",
-    DATA.site && html("p", html("b", "An edge predicts; it may not cause. "), "With the text fixed, editing one token's activations cannot change the same site at later tokens. " +
-      "An effect travels only through what the model then writes, which is what steering tests. An edge that fails may still predict, or its effect may be too small to find."),
-    html("p", html("b", "Instantaneous edges get no verdict. "), DATA.direction),
+    point("An edge predicts; it may not cause.", "Support and lift count what happens together. The two features may still share a cause."),
+    DATA.site && [
+      point("Patch tests a path inside one forward pass.", "It removes the source before its block, with the text fixed. Part of the token's identity goes with it, " +
+        "so a pass shows that what the source responds to causes the target. Beating another feature of the same token narrows that towards the source itself."),
+      point("Ablate and steer test what the model writes.", "An edit at the block itself cannot reach that site at later tokens, except through the tokens that are then sampled. " +
+        "So an edge can pass patch and neither of these."),
+      point("Inconclusive is not a failure.", "The test had too little to go on, and each such edge says why."),
+    ],
+    point("Instantaneous edges get no verdict.", selection.direction),
     DATA.shape.features > DATA.shape.width &&
-      html("p", html("b", "Identifiability is approximate. "), "The theorem needs an invertible mixing, which an overcomplete dictionary only approximates."),
+      point("Identifiability is approximate.", "The theorem needs an invertible mixing, which an overcomplete dictionary only approximates."),
   );
 }
 
 function evaluationSheet() {
   if (!DATA.finished) return aside(lacking("train"));
-  const scored = DATA.eval
-    ? [predictionCard(DATA.eval), controlsCard(DATA.eval)]
-    : card("What the relations predict", aside(lacking("eval") ?? "This run was scored against its planted truth, in its synth.json."));
+  const scored = selection.eval
+    ? [predictionCard(selection.eval), controlsCard(selection.eval)]
+    : selection.options && card("What the relations predict", aside(lacking("eval") ?? "This run was scored against its planted truth, in its synth.json."));
   return html("div.cards", dictionaryCard(), scored, edgesCard(), limitsCard());
-}
-
-const CURVES = {
-  loss: "Loss",
-  reconstruction: "Reconstruction error",
-  noise: "L1 of the noise, after B and M",
-  delayed_l1: "L1 of B",
-  instantaneous_l1: "L1 of M",
-  code_l1: "L1 of the codes",
-  dead_share: "Share of dead features",
-  lr: "Learning rate",
-};
-
-function runsTable(redraw, hidden) {
-  const row = (run, index) => {
-    const onchange = (event) => redraw(event.target.checked ? hidden.delete(index) : hidden.add(index));
-    const logged = Boolean(run.curves.tokens);
-    const swatch = svg("svg", { width: 26, height: 8 }, svg("path", { d: "M0,4 h26", "stroke-width": 3, ...runStroke(index) }));
-    return html(
-      "tr",
-      html("td", html("label", html("input", { type: "checkbox", checked: logged, disabled: !logged, onchange }), swatch, run.name)),
-      html("td.quiet", run.differs.map((name) => `${name} ${setting(run.settings[name])}`).join(", ")),
-      html("td", !run.finished && html("span.badge.warn", "unfinished"), !logged && html("span.badge.faint", "no training log")),
-      html("td.quiet", run.quality && `${percent(run.quality.explained_variance)} variance explained`),
-    );
-  };
-  return html("table.runs", html("tbody", DATA.runs.map(row)));
-}
-
-const setting = (value) => (typeof value === "number" && !Number.isInteger(value) ? number(value) : String(value));
-
-function trainingSheet() {
-  const [charts, hidden] = [html("div.cards.curves"), new Set()];
-  const logarithmic = html("input", { type: "checkbox", onchange: redraw });
-  function redraw() {
-    const runs = DATA.runs.map((run, index) => ({ ...run, index })).filter((run) => !hidden.has(run.index));
-    const chart = ([key, title]) => {
-      const series = runs.filter((run) => run.curves[key]).map(({ index, name, curves }) => ({ index, name, x: curves.tokens, y: curves[key] }));
-      return series.length > 0 && lineChart(title, series, logarithmic.checked);
-    };
-    fill(charts, Object.entries(CURVES).map(chart));
-  }
-  redraw();
-  const note = charts.children.length
-    ? html("p.legend.quiet", "Stage 1, against tokens seen. The loss's terms are shown before their weights.", html("label", logarithmic, "Logarithmic"))
-    : aside("No training log: a pretrained dictionary and the ICA solver take no gradient steps, and a new run has yet to log one.");
-  const settings = Object.entries(DATA.runs[0].settings).map(([name, value]) => [name, setting(value)]);
-  return [card("Runs", runsTable(redraw, hidden), note), charts, html("div.settings", card(`Settings of ${DATA.runs[0].name}`, facts(settings)))];
 }

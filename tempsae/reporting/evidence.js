@@ -1,71 +1,79 @@
-// What is known about an edge: as badges, as filters, and in words.
+// What held-out text says about an edge: as badges, as filters, and in words.
 
 const STRONG_LIFT = 3;
-const COMPARED = DATA.eval?.against.length ?? 0;
 
-const edgeKey = (source, target, lag) => `${source}-${target}-${lag}`;
-const EDGES = new Map(DATA.edges.map((edge) => [(edge.key = edgeKey(edge.source, edge.target, edge.lag)), edge]));
-
+const compared = () => selection.eval?.against.length ?? 0;
 const isDelayed = (edge) => edge.kind === "delayed";
 const isTwin = (edge) => edge.source !== edge.target && Math.abs(edge.overlap) >= DATA.same_feature;
 
+const lagsOf = (link) => (link.lag_low === link.lag_high ? `${link.lag_low}` : `${link.lag_low}–${link.lag_high}`);
+const lagTag = (link) => (link.lag ? html("span.lag.delayed", `+${lagsOf(link)}`) : html("span.lag.instantaneous", "M"));
+
+const verdictFilter = (mode, verdict) => [`${VERDICTS[verdict].title} ${mode}`, (edge) => edge.tests[mode]?.verdict === verdict];
+
 const EVIDENCE = {
   any: ["Any evidence", () => true],
-  pass: ["Passes steering", (edge) => edge.verdict === "pass"],
-  fail: ["Fails steering", (edge) => edge.verdict === "fail"],
+  supported: ["Supported", (edge) => edge.supported === true],
+  unsupported: ["Not supported", (edge) => edge.supported === false],
+  general: ["General", (edge) => edge.general === true],
+  doubted: ["Has doubts", (edge) => edge.doubts.length > 0],
+  repeats: ["Mostly in repeated passages", (edge) => edge.repeated_share > 0.5],
+  ...Object.fromEntries(Object.keys(MODES).flatMap((mode) => Object.keys(VERDICTS).map((verdict) => [`${mode}-${verdict}`, verdictFilter(mode, verdict)]))),
   beyond: ["Predicts beyond the token", (edge) => edge.beyond_token === true],
   token: ["Not shown beyond the token", (edge) => edge.beyond_token === false],
   lift: [`Lift surely ${STRONG_LIFT} or more`, (edge) => edge.lift_low >= STRONG_LIFT],
-  recurs: ["Recurs in every other run", (edge) => COMPARED > 0 && edge.recurs === COMPARED],
+  recurs: ["Recurs in every other run", (edge) => compared() > 0 && edge.recurs === compared()],
+  negative: ["Negative", (edge) => edge.weight < 0],
   twin: ["Near-duplicate features", isTwin],
   selected: ["In the selection", (edge) => edge.rank != null],
   further: ["Outside the selection", (edge) => edge.rank == null],
 };
 
 function badges(edge) {
-  const badge = (tone, text, title) => html(`span.badge.${tone}`, { title }, text);
-  return [
-    edge.verdict === "pass" && badge("good", "✓ passes", "Steering the source moved the target"),
-    edge.verdict === "fail" && badge("bad", "✗ fails", "Steering the source did not significantly move the target"),
-    edge.beyond_token && badge("plain", "beyond token", "It predicts even given the source's token"),
-    edge.recurs != null && badge("plain", `${edge.recurs}/${COMPARED} runs`, "The other runs in which it recurs"),
-    (!isDelayed(edge) || isTwin(edge)) &&
+  const doubts = edge.doubts.map(sentence).join("\n");
+  return html(
+    "span.badges",
+    edge.supported === true && badge("good", "supported", "Held-out documents bear it out"),
+    edge.supported === false && badge("faint", "not supported", doubts),
+    testsOf(edge).map(([mode, test]) => verdictBadge(mode, test)),
+    doubts && badge("warn", counted(edge.doubts.length, "doubt"), doubts),
+    edge.recurs != null && badge("plain", `${edge.recurs}/${compared()} runs`, "The other runs in which it recurs"),
+    (!isDelayed(edge) || isTwin(edge)) && edge.overlap != null &&
       badge(isTwin(edge) ? "warn" : "faint", `overlap ${edge.overlap.toFixed(2).replace("-", "−")}`, "Cosine of the decoder vectors"),
     edge.rank == null && badge("faint", "untested", "A longer lag from outside the selection"),
-  ];
+  );
 }
 
-const interval = (low, high) => `${number(low)} to ${number(high)}`;
-
-function steeringFact(edge) {
-  if (!isDelayed(edge)) return ["Steering", "no verdict", "At one token, it would only measure the vectors' overlap."];
-  if (!edge.verdict) return DATA.site && ["Steering", "not tested", edge.rank != null && (lacking("intervene") ?? raiseTop("intervene"))];
-  const p = edge.p_value < 0.001 ? "p < 0.001" : `p = ${brief(edge.p_value)}`;
+/** Whether it is supported, and then each doubt. */
+function standing(edge) {
+  const verdict = edge.supported ? html("b.good", "Supported") : html("b", "Not supported");
+  const general = edge.general != null && (edge.general ? ", and general" : edge.supported && ", but not general");
   return [
-    "Steering",
-    [html(edge.verdict === "pass" ? "b.good" : "b.bad", edge.verdict === "pass" ? "passes" : "fails"), `, ${p}`],
-    `The target moved by ${number(edge.effect)} (${interval(edge.effect_low, edge.effect_high)}) against random ` +
-      `features, corrected for ${counted(DATA.intervene.tested, "test")}.`,
+    edge.supported != null && html("p", verdict, " by held-out text", general, "."),
+    edge.doubts.length > 0 && html("ul.doubts.notice", edge.doubts.map((doubt) => html("li", literal(sentence(doubt))))),
   ];
 }
-
-const raiseTop = (step) => ["Run ", command(`tempsae ${step}`), " with a larger ", command("--top"), "."];
 
 function evidenceFacts(edge) {
-  const documents = edge.documents != null && ` in ${counted(edge.documents, "document")}`;
+  const row = (term, value, gloss) => [term, [value, gloss && html("span.quiet", gloss)]];
+  const documents = edge.documents != null ? ` in ${counted(edge.documents, "document")}` : "";
   return facts([
-    ["Strength", [fixed(edge.strength), html("span.quiet", ` from a weight of ${number(edge.weight)}`)]],
-    edge.lift != null && [
-      "Lift",
-      [`${brief(edge.lift)}×`, edge.lift_low != null && html("span.quiet", ` 95%: ${interval(edge.lift_low, edge.lift_high)}`)],
-    ],
-    edge.support != null && ["Support", [counted(edge.support, "time"), documents, html("span.quiet", ", held out")]],
-    edge.beyond_token != null && [
-      "Beyond token",
-      [edge.beyond_token ? "yes" : "not shown", html("span.quiet", `, partial correlation ${fixed(edge.partial_correlation)}`)],
-    ],
-    edge.recurs != null && ["Recurs", `in ${edge.recurs} of ${counted(COMPARED, "other run")}`],
-    ["Vector overlap", fixed(edge.overlap), isTwin(edge) && "The two features are near-duplicates."],
-    steeringFact(edge),
+    row("Strength", fixed(edge.strength), ` from a weight of ${number(edge.weight)}`),
+    edge.support != null && row("Support", counted(edge.support, "time") + documents, ", held out"),
+    edge.lift != null && row("Lift", `${brief(edge.lift)}×`, edge.lift_low != null && ` 95%: ${interval(edge.lift_low, edge.lift_high)}`),
+    edge.lift_within != null && row("Lift within", `${brief(edge.lift_within)}×`, " the rate in the same documents"),
+    edge.phrase_share != null && row("One phrase", share(edge.phrase_share), " of its occurrences, at most"),
+    edge.repeated_share != null && row("Repeated", share(edge.repeated_share), " seen before, and not counted"),
+    edge.beyond_token != null && row("Beyond token", edge.beyond_token ? "yes" : "not shown", `, partial correlation ${fixed(edge.partial_correlation)}`),
+    edge.recurs != null && row("Recurs", `in ${edge.recurs} of ${counted(compared(), "other run")}`),
+    edge.overlap != null && row("Vector overlap", fixed(edge.overlap), isTwin(edge) && ", so they are near-duplicates"),
   ]);
+}
+
+function groupTable(edge) {
+  const groups = Object.entries(edge.groups).sort(([, a], [, b]) => b.support - a.support);
+  const row = ([name, counts]) =>
+    html("tr", html("th", { scope: "row" }, literal(name)), [whole(counts.support), whole(counts.documents), brief(counts.lift_within)].map((cell) => html("td", cell)));
+  const head = html("tr", ["Group", "Support", "Documents", "Lift within"].map((title) => html("th", { scope: "col" }, title)));
+  return groups.length > 0 && part("By group", html("table.by-group", html("thead", head), html("tbody", groups.map(row))));
 }

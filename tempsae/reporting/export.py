@@ -40,7 +40,7 @@ def write_edges(saved: Saved, out: Path, form: str, labels: Location | None, top
     if form == "figures":
         from tempsae.reporting import figures
 
-        contents: list[bytes | None] = figures.draw(run, edges)
+        contents: list[bytes | None] = figures.draw(run, edges, top)
     elif form == "latex":
         contents = [latex.tables(edges, chosen.direction)]
     else:

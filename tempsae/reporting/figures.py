@@ -20,8 +20,8 @@ from tempsae.reporting.spelling import clipped, visible
 from tempsae.runs.folder import Run
 from tempsae.version import __version__
 
-GRAPH_EDGES = 20  # of each kind, at most
-PANELS = 12  # of weight by lag, at most
+GRAPH_EDGES = 20  # of each kind, unless a number is asked for
+PANELS = 12  # of weight by lag, likewise
 _WIDTH = 6.5  # inches
 _FONT = "DejaVu Sans"  # comes with matplotlib
 _STYLE = {
@@ -37,14 +37,14 @@ _BLUE, _PURPLE = "#2b5fc7", "#8347b8"
 _VERDICTS = {"pass": ("#136f43", "-"), "fail": ("#b5372e", "--"), "inconclusive": ("#9a7100", ":")}
 
 
-def draw(run: Run, edges: Sequence[Edge]) -> list[bytes | None]:
+def draw(run: Run, edges: Sequence[Edge], top: int | None) -> list[bytes | None]:
     """The three PDFs, with None for one that would be empty."""
     delayed = [edge for edge in edges if edge.lag]
     kinds = {"Delayed": delayed, "Instantaneous": [edge for edge in edges if not edge.lag]}
-    panels, logged = (delayed or edges)[:PANELS], curves.of_run(run.path)
+    panels, logged = (delayed or edges)[: top or PANELS], curves.of_run(run.path)
     with style.context(["default", _STYLE]):  # whatever the caller has set, such as `text.usetex`
         return [
-            _pdf(graph({title: own[:GRAPH_EDGES] for title, own in kinds.items() if own})) if edges else None,
+            _pdf(graph({title: own[: top or GRAPH_EDGES] for title, own in kinds.items() if own})) if edges else None,
             _pdf(weight_by_lag(panels, weights.by_lag(run.relations, panels))) if edges else None,
             _pdf(training(logged)) if logged else None,
         ]
@@ -103,16 +103,16 @@ def _draw_kind(axes: Axes, edges: list[Edge]) -> None:
         width, alpha = 0.6 + 1.4 * abs(edge.strength) / strongest, 0.35 if edge.supported is False else 1
         path = Path(points, [Path.MOVETO, *[Path.CURVE4] * 6])
         axes.add_patch(PathPatch(path, fill=False, color=colour, linestyle=dashes, linewidth=width, alpha=alpha))
-        axes.plot(0.99, end, marker="|" if edge.weight < 0 else ">", color=colour, markersize=5, alpha=alpha)
+        axes.plot(0.99, end, marker="|" if edge.weight < 0 else ">", color=colour, ms=5, mew=1.5, alpha=alpha)
         if edge.lag:
             box = {"facecolor": "white", "edgecolor": "none", "pad": 0.8}
             axes.text(0.25, row, edge.lags.replace("-", "\N{EN DASH}"), ha="center", va="center", bbox=box, size=6.5)
     if any(edge.supported is False for edge in edges):
         legend["faint: not supported"] = Line2D([], [], color="black", alpha=0.3)
     if any(edge.weight < 0 for edge in edges):
-        legend["negative"] = Line2D([], [], color="black", marker="|", linestyle="")
+        legend["negative"] = Line2D([], [], color="black", marker="|", markevery=[2], mew=1.5)
     if legend:
-        axes.legend(legend.values(), legend, loc="lower center", ncols=len(legend), frameon=False, borderpad=0)
+        axes.legend(legend.values(), legend, loc="lower center", ncols=len(legend), frameon=False, numpoints=3)
     axes.set(xlim=(-1.1, 2.1), ylim=(len(edges) + 1.2, -0.8))
     axes.set_axis_off()
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from tempsae.edges import Edge
+from tempsae.reporting import passages
 from tempsae.reporting.columns import causal_tests
 from tempsae.reporting.spelling import visible
 from tempsae.version import __version__
@@ -162,9 +163,8 @@ def _doubts(edge: Edge) -> str:
 
 def _context(edge: Edge) -> list[tuple[str, str]]:
     """The best passage around the two tokens, in pieces, each with the commands that mark it."""
-    if not edge.examples:
+    if not (example := next(iter(passages.examples(edge)), None)):
         return []
-    example = edge.examples[0]
     spans = {"\\textbf{": example.source_span, "\\underline{": example.target_span}
     start = max(0, min(span[0] for span in spans.values()) - _BEFORE)
     end = min(len(example.text), max(span[1] for span in spans.values()) + _AFTER)

@@ -13,8 +13,11 @@ from tempsae.errors import InputError
 from tempsae.version import __version__
 
 # Joined in this order into one script, so each may use what the earlier ones declare.
-_SCRIPTS = ("elements", "evidence", "charts", "table", "graph", "details", "evaluation", "app")
-_STYLES = ("page", "views")
+_SCRIPTS = (
+    *("elements", "address", "features", "causal", "evidence", "search", "charts", "table", "graph", "details"),
+    *("evaluation", "training", "app"),
+)
+_STYLES = ("page", "views", "narrow")
 _SIGNATURE = b'<meta name="generator" content="tempsae '
 
 
@@ -32,7 +35,8 @@ def write(out: Path, data: dict[str, Any]) -> None:
     def source(name: str) -> str:
         return (resources.files("tempsae.reporting") / name).read_text(encoding="utf-8")
 
-    script = '"use strict";\n' + "\n".join(source(f"{name}.js") for name in _SCRIPTS)
+    libraries = f"/*\n{source('vendor/LICENSE')}*/\n{source('vendor/libraries.min.js')}"
+    script = "\n".join(['"use strict";', libraries, *(source(f"{name}.js") for name in _SCRIPTS)])
     page = Template(source("page.html")).substitute(
         version=__version__,
         title=html.escape(data["name"]),

@@ -1,157 +1,105 @@
-// The filters, and the table of the edges that pass them.
+// The tables of edges and of features.
 
-const ROWS = 500; // drawn at a time
-const filters = { search: "", kind: "all", lag: "any", evidence: "any" };
-const sorting = { column: "rank", descending: false };
+const ROWS = 400; // drawn at a time
+let listed = []; // the edges or features that pass the filters, in the order shown
 
-const KINDS = {
-  all: ["All", () => true],
-  delayed: ["Delayed", isDelayed],
-  instantaneous: ["Instantaneous", (edge) => !isDelayed(edge)],
-};
-const LAGS = new Map([
-  ["any", ["Any lag", () => true]],
-  ["1", ["1", (edge) => edge.lag === 1]],
-  ...[2, 3, 5, 10]
-    .filter((least) => least <= DATA.shape?.tau)
-    .map((least) => [`${least}+`, [`${least}+`, (edge) => edge.lag >= least]]),
-]);
+const isEdge = (item) => item.kind != null;
+const openItem = (item, kind) => go(isEdge(item) ? { edge: item.key } : { feature: item.key }, kind);
+const rowOf = (item) => document.querySelector(`#browser tr[data-${isEdge(item) ? "edge" : "feature"}="${item.key}"]`);
 
-const ORDER = new Map(DATA.edges.map((edge, index) => [edge, index]));
-const STRONGEST = DATA.edges.reduce((most, edge) => Math.max(most, Math.abs(edge.strength)), 0);
-
-function strengthCell(edge) {
-  const width = `width: ${(100 * Math.abs(edge.strength)) / STRONGEST}%`;
-  return [fixed(edge.strength), html("span.meter", html(`span.${edge.kind}`, { style: width }))];
-}
+const figure = (title, hint, value, format) => ({ title, hint, numeric: true, value, cell: (item) => format(value(item)) });
+const end = (title, id) => ({ title, value: (edge) => labelOf(id(edge)) ?? id(edge), cell: (edge) => featureName(id(edge), place.search) });
 
 function evidenceScore(edge) {
-  return ({ pass: 8, fail: 4 }[edge.verdict] ?? 0) + (edge.beyond_token ? 2 : 0) + (edge.recurs ?? 0) / (COMPARED || 1);
+  const passes = testsOf(edge).filter(([, test]) => test.verdict === "pass").length;
+  return 100 * Boolean(edge.supported) + 20 * passes - edge.doubts.length + (edge.recurs ?? 0) / (compared() + 1);
 }
 
 // `value` is what a column sorts by. A numeric one sorts from the largest down at the first click.
-const COLUMNS = {
-  rank: { title: "#", hint: "Rank within its kind", value: (edge) => ORDER.get(edge), cell: (edge) => edge.rank ?? "·" },
-  source: { title: "Source", value: (edge) => labelOf(edge.source) ?? edge.source, cell: (edge) => featureName(edge.source) },
-  lag: {
-    title: "Lag",
-    hint: "Tokens from source to target. M is the same token.",
-    numeric: true,
-    value: (edge) => edge.lag,
-    cell: (edge) => html(`span.lag.${edge.kind}`, edge.lag ? `+${edge.lag}` : "M"),
-  },
-  target: { title: "Target", value: (edge) => labelOf(edge.target) ?? edge.target, cell: (edge) => featureName(edge.target) },
-  strength: {
-    title: "Strength",
-    hint: "Weight × sd of source / sd of target",
-    numeric: true,
-    value: (edge) => Math.abs(edge.strength),
-    cell: strengthCell,
-  },
-  lift: {
-    title: "Lift",
-    hint: "The target's rate after the source, over its base rate",
-    numeric: true,
-    value: (edge) => edge.lift,
-    cell: (edge) => brief(edge.lift),
-  },
-  support: {
-    title: "Support",
-    hint: "Held-out times that both fired",
-    numeric: true,
-    value: (edge) => edge.support,
-    cell: (edge) => whole(edge.support),
-  },
+const EDGE_COLUMNS = {
+  rank: { title: "#", hint: "Rank within its kind", cell: (edge) => edge.rank ?? "·" },
+  source: { ...end("Source", (edge) => edge.source), cell: (edge) => [featureName(edge.source, place.search), foundIn(edge)] },
+  lag: { title: "Lag", hint: "Tokens from source to target. M is the same token.", numeric: true, value: (edge) => edge.lag_low + edge.lag_high / 1000, cell: lagTag },
+  target: end("Target", (edge) => edge.target),
+  strength: { ...figure("Strength", "Weight × sd of source / sd of target", (edge) => Math.abs(edge.strength)), cell: (edge) => fixed(edge.strength) },
+  lift: figure("Lift", "The target's rate after the source, over its base rate", (edge) => edge.lift, brief),
+  within: figure("Within", "Lift against the target's rate in the same documents, which a topic cannot raise", (edge) => edge.lift_within, brief),
+  support: figure("Support", "Held-out times that both fired", (edge) => edge.support, whole),
+  phrase: figure("Phrase", "The largest share of its occurrences that one fixed phrase accounts for", (edge) => edge.phrase_share, share),
+  repeated: figure("Repeats", "The share of its occurrences that lie in passages seen before", (edge) => edge.repeated_share, share),
   evidence: { title: "Evidence", numeric: true, value: evidenceScore, cell: badges },
 };
-if (DATA.dense) for (const name of ["lift", "support"]) delete COLUMNS[name];
 
-/** 2 if the search finds an id, label or top token, 1 if it finds an example's text, and otherwise 0. */
-function relevance(edge, query) {
-  const ends = [edge.source, edge.target];
-  if (/^#\d+$/.test(query)) return ends.includes(Number(query.slice(1))) ? 2 : 0;
-  const finds = (texts) => texts.some((text) => text.toLowerCase().includes(query));
-  const words = ends.flatMap((id) => [labelOf(id) ?? "", ...(DATA.features[id].top_tokens ?? []).map(([token]) => token)]);
-  if (ends.map(String).includes(query) || finds(words)) return 2;
-  return finds(edge.examples.map((example) => example.text)) ? 1 : 0;
+const FEATURE_COLUMNS = {
+  feature: { ...end("Feature", (feature) => feature.id), cell: (feature) => [featureName(feature.id, place.search), foundIn(feature)] },
+  score: figure("Score", "The held-out correlation of its activation with its automatic label", (feature) => feature.score, fixed),
+  fired: figure("Fired", "Tokens at which it was active in training", (feature) => feature.count, whole),
+  tokens: { title: "Top tokens", value: (feature) => feature.top_tokens[0]?.[0].trim(), cell: (feature) => tokenChips(feature.top_tokens.slice(0, 4).map(([token]) => [token])) },
+};
+
+/** Without the columns that are empty in every row. */
+function columnsNow() {
+  const [columns, items] = place.view === "features" ? [FEATURE_COLUMNS, FEATURES] : [EDGE_COLUMNS, selection.edges];
+  return Object.entries(columns).filter(([, { value }]) => !value || items.some((item) => value(item) != null));
 }
 
-function filteredEdges() {
-  const query = filters.search.trim().toLowerCase();
-  const tests = [KINDS[filters.kind], LAGS.get(filters.lag), EVIDENCE[filters.evidence]].map(([, test]) => test);
-  const passing = DATA.edges.filter((edge) => tests.every((test) => test(edge)));
-  return query ? [2, 1].flatMap((level) => passing.filter((edge) => relevance(edge, query) === level)) : passing;
-}
+/** The address says `sort=lift` for ascending, and `sort=-lift` for descending. */
+const sortedBy = (name) => (place.sort === `-${name}` ? "descending" : place.sort === name || (!place.sort && name === "rank") ? "ascending" : null);
 
-function sorted(edges) {
-  if (sorting.column === "rank") return sorting.descending ? [...edges].reverse() : edges;
-  const { value } = COLUMNS[sorting.column];
+function sorted(items) {
+  const [name, column] = columnsNow().find(([name]) => sortedBy(name)) ?? [];
+  const sign = sortedBy(name) === "descending" ? -1 : 1;
+  if (!column?.value) return sign < 0 ? items.toReversed() : items;
   const collator = new Intl.Collator("en", { numeric: true });
-  return [...edges].sort((one, other) => {
-    const [a, b] = [value(one), value(other)];
+  return items.toSorted((one, other) => {
+    const [a, b] = [column.value(one), column.value(other)];
     if (a == null || b == null) return (a == null) - (b == null);
-    const order = typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b);
-    return sorting.descending ? -order : order;
+    return sign * (typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b));
   });
 }
 
 function heading([name, column]) {
   function onclick() {
-    sorting.descending = sorting.column === name ? !sorting.descending : Boolean(column.numeric);
-    sorting.column = name;
-    drawEdges();
+    const descending = sortedBy(name) ? sortedBy(name) === "ascending" : column.numeric;
+    go({ sort: descending ? `-${name}` : name });
     document.querySelector(`th.of-${name} button`).focus();
   }
-  const order = sorting.column === name && (sorting.descending ? "descending" : "ascending");
-  return html(`th.of-${name}`, { scope: "col", "aria-sort": order }, html("button", { onclick, title: column.hint }, column.title));
+  return html(`th.of-${name}`, { scope: "col", "aria-sort": sortedBy(name) }, html("button", { onclick, title: column.hint }, column.title));
 }
 
 /** The table is one stop for the Tab key, and the arrows move through it. */
-function onRowKey(event) {
-  const row = event.target;
-  const rows = row.parentNode.children;
-  const next = { ArrowDown: row.nextSibling, ArrowUp: row.previousSibling, Home: rows[0], End: rows[rows.length - 1] }[event.key];
-  if (event.key === "Enter") byId("detail").focus();
+function onRowKey(event, item) {
+  const at = listed.indexOf(item);
+  const next = listed[{ ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: listed.length - 1 }[event.key]];
   if (!next && !["Enter", " "].includes(event.key)) return;
   event.preventDefault();
-  next?.focus();
-  go({ edge: (next ?? row).dataset.edge }, { replace: Boolean(next) });
+  openItem(next ?? item, next && "arrows");
+  (event.key === "Enter" ? byId("detail") : rowOf(next ?? item)).focus();
 }
 
-function edgeRow(edge) {
-  const cells = Object.entries(COLUMNS).map(([name, column]) => html(`td.of-${name}`, column.cell(edge)));
-  const attributes = { "data-edge": edge.key, tabindex: -1, onclick: () => go({ edge: edge.key }) };
-  return html("tr", attributes, cells);
-}
-
-function edgeTable(edges) {
-  const waiting = [...sorted(edges)];
-  const body = html("tbody", { onkeydown: onRowKey });
-  const more = html("button.more", { onclick: extend }, "Show more");
-  function extend() {
-    body.append(...waiting.splice(0, ROWS).map(edgeRow));
-    more.hidden = !waiting.length;
+/** The rows of `listed` around `wanted`, with buttons for the rest. */
+function table(wanted) {
+  const columns = columnsNow();
+  function row(item) {
+    const cells = columns.map(([name, column]) => html(`td.of-${name}`, { "data-title": column.title }, column.cell(item)));
+    const events = { onclick: () => openItem(item), onkeydown: (event) => onRowKey(event, item) };
+    return html("tr", { [isEdge(item) ? "data-edge" : "data-feature"]: item.key, tabindex: -1, ...events }, cells);
   }
-  extend();
-  return [html("table.edges", html("thead", html("tr", Object.entries(COLUMNS).map(heading))), body), more];
-}
-
-function buildFilters() {
-  function change(name, value) {
-    filters[name] = value;
-    drawEdges();
+  const at = listed.indexOf(wanted);
+  let first = at < ROWS ? 0 : at - ROWS / 2;
+  let last = first;
+  const body = html("tbody");
+  const earlier = html("button.more", { hidden: first === 0, onclick: prepend }, "Show earlier rows");
+  const later = html("button.more", { onclick: append }, "Show more");
+  function prepend() {
+    const from = Math.max(0, first - ROWS);
+    body.prepend(...listed.slice(from, first).map(row));
+    earlier.hidden = (first = from) === 0;
   }
-  const count = (test) => DATA.edges.filter(test).length;
-  for (const [name, options] of [["kind", Object.entries(KINDS)], ["lag", [...LAGS]]]) {
-    const chip = ([value, [title, test]]) => {
-      const input = html("input", { type: "radio", name, value, checked: value === filters[name], onchange: () => change(name, value) });
-      return html("label", { title: counted(count(test), "edge") }, input, html("span", title));
-    };
-    fill(byId(name), options.map(chip));
+  function append() {
+    body.append(...listed.slice(last, (last += ROWS)).map(row));
+    later.hidden = last >= listed.length;
   }
-  const option = ([value, [title, test]]) =>
-    html("option", { value, disabled: value !== "any" && !count(test) }, value === "any" ? title : `${title} (${count(test)})`);
-  fill(byId("evidence"), Object.entries(EVIDENCE).map(option));
-  byId("evidence").addEventListener("change", (event) => change("evidence", event.target.value));
-  byId("search").addEventListener("input", (event) => change("search", event.target.value));
+  append();
+  return [earlier, html("table.list", html("thead", html("tr", columns.map(heading))), body), later];
 }

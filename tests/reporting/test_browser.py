@@ -2,48 +2,80 @@
 
 import json
 import shutil
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tempsae
 from tempsae.artifacts import folders
+from tempsae.edges import Context, Example, FeatureCard, GroupCounts
+from tempsae.runs.cards import write_cards
+from tempsae.runs.folder import Run
+from tempsae.runs.saved import Saved
+from tests.reporting.records import BEFORE, TESTS
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 
 HOSTILE = "</script><!-- a<b &amp; $title\n\x1b[31m 日本語 🙂 naïve e\u0301"
-LABEL = "<img src=x onerror=alert(1)> &amp; \x1b"
-ROWS = "#edges tbody tr"
+LABEL = "<img src=x onerror=alert(1)> &amp; \x1b, and it goes on for longer than any column is wide"
+WEAK = "1 to 3 after If (weak)"
+LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 740}
+ROWS, CURRENT = "#browser tbody tr", "#browser [aria-current=true]"
+expect = playwright.expect
+
+
+def with_every_state(edges):
+    """The first edge has all the evidence that there is, and the second is negative."""
+    emoji, end = HOSTILE.index("🙂"), len(HOSTILE)
+    hostile = Example(HOSTILE, (emoji, emoji + 1), (end - 2, end - 1), 5.0, 4.0, False)
+    figures = {"repeated_share": 0.12, "phrase_share": 0.34, "lift_within": 5.6, "lag_low": 1, "lag_high": 3}
+    good = replace(edges[0], weight=1.0, examples=[hostile, BEFORE, BEFORE], tests=TESTS, **figures)
+    good = replace(good, supported=True, general=True, doubts=[], groups={"<legal>": GroupCounts(41, 17, 8.5)})
+    absent = replace(BEFORE, text=BEFORE.text.upper(), target_activation=0.0)
+    negative = replace(edges[1], weight=-1.0, examples=[BEFORE, absent], supported=False, doubts=["it is <b>rare"])
+    return [good, negative, *edges[2:]]
 
 
 @pytest.fixture(scope="module")
 def made(trained_text_run, tmp_path_factory):
-    """A report with every result, whose first edge has a hostile label and a hostile first example."""
+    """A report of two runs and two selections, the first of which has every result."""
     folder = tmp_path_factory.mktemp("report")
     run = shutil.copytree(trained_text_run, folder / "run")
     manifest = json.loads((run / "run.json").read_bytes())
     (run / "run.json").write_text(json.dumps(manifest | {"neuronpedia": 'm/1-res"><b>'}))
-    tempsae.aggregate(run, top=12)
+    log = [{"tokens": 100 * step, "loss": loss} for step, loss in enumerate([1, 0.1, 0, 0.01, 0.001], 1)]
+    (run / "log.jsonl").write_text("\n".join(map(json.dumps, log)))
+    other = tempsae.aggregate(run, top=4, min_lag=2, name="long").edges
+    tempsae.aggregate(run, top=25)
     tempsae.probe(run)
     tempsae.evaluate(run, against=trained_text_run, splice_tokens=0)
-    edges = tempsae.intervene(run, top=3, samples=4).edges
-    probe = json.loads((run / "probe.json").read_text("utf-8"))
-    emoji = HOSTILE.index("🙂")
-    spans = {"source_span": [emoji, emoji + 1], "target_span": [len(HOSTILE) - 2, len(HOSTILE) - 1]}
-    probe["result"]["edges"][0]["examples"][0] |= {"text": HOSTILE, **spans}
-    (run / "probe.json").write_text(json.dumps(probe))
+    edges = tempsae.intervene(run, mode="patch", top=3, samples=4).edges
+    tempsae.intervene(run, mode="patch", edge=f"{edges[1].target}:{edges[0].source}:1-2", samples=4)
+    live = np.flatnonzero(Run(run).relations.count).tolist()
+    contexts = [Context("a passage of its own", (2, 9), 4.0, False)] * 2
+    cards = [FeatureCard(one, 9, "same", 0.8, None, [(f"tok{one}z", 9)], [" next"], contexts) for one in live]
+    write_cards(Run(run), [replace(card, label=WEAK) if card.id == edges[0].target else card for card in cards])
     (folder / "labels.json").write_text(json.dumps({edges[0].source: LABEL}))
-    path = tempsae.report([run, trained_text_run], out=folder / "r.html", labels=folder / "labels.json").path
-    return SimpleNamespace(path=path, edges=edges)
+    with pytest.MonkeyPatch.context() as patch:
+        joined = Saved.joined
+        patch.setattr(
+            Saved, "joined", lambda saved, own: (list if saved.name else with_every_state)(joined(saved, own))
+        )
+        path = tempsae.report([run, trained_text_run], out=folder / "r.html", labels=folder / "labels.json").path
+    return SimpleNamespace(path=path, url=path.as_uri(), edges=edges, other=other, live=live)
 
 
 @pytest.fixture(scope="module")
 def tab():
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM)
-        yield browser.new_page(viewport={"width": 1400, "height": 900})
+        yield browser.new_page()
         browser.close()
 
 
@@ -56,6 +88,7 @@ def page(tab):
         "request": lambda request: request.is_navigation_request() or trouble.append(request.url),
     }
     tab.goto("about:blank")
+    tab.set_viewport_size(LAPTOP)
     for event, listener in listeners.items():
         tab.on(event, listener)
     yield tab
@@ -64,16 +97,39 @@ def page(tab):
     assert not trouble
 
 
+def key(edge):
+    return f"{edge.source}-{edge.target}-{edge.lag}"
+
+
 def column(page, name):
     return page.locator(f"td.of-{name}").all_text_contents()
 
 
-def test_the_page_names_no_local_path(made, tmp_path_factory):
+def lacking(text, *phrases):
+    return [phrase for phrase in phrases if phrase not in text]
+
+
+def in_sight(page, selector):
+    """Whether it is what one sees at its own middle."""
+    return page.locator(selector).evaluate("""one => {
+        const box = one.getBoundingClientRect();
+        return one.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+    }""")
+
+
+def test_the_page_names_no_local_path_and_marks_what_to_fill_in(page, made, tmp_path_factory):
     assert tmp_path_factory.getbasetemp().name not in made.path.read_text("utf-8")
+    page.goto(f"{made.url}#selection=long")
+    commands = page.locator("#notices .command").all_text_contents()
+    assert commands[:3] == [
+        f"tempsae {call} --name long" for call in ("probe RUN", "eval RUN", "intervene RUN --mode patch")
+    ]
+    assert "--rank general | tempsae probe - " in commands[3].replace("--name general ", "")
+    assert page.locator("#notices .command var").all_text_contents() == ["RUN"] * 4
 
 
 def test_search_filter_and_sort(page, made):
-    page.goto(made.path.as_uri())
+    page.goto(made.url)
     everything = page.locator(ROWS).count()
     page.keyboard.type("/<IMG src")
     assert 0 < page.locator(ROWS).count() < everything
@@ -81,76 +137,204 @@ def test_search_filter_and_sort(page, made):
     page.fill("#search", "in no label")
     assert "No edge passes" in page.inner_text("#edges")
     page.fill("#search", "")
-    page.select_option("#evidence", "fail")
-    assert len(column(page, "evidence")) == sum(edge.verdict == "fail" for edge in made.edges) > 0
-    assert all("fails" in cell for cell in column(page, "evidence"))
+    page.select_option("#evidence", "patch-pass")
+    assert len(cells := column(page, "evidence")) == 1 and not lacking(cells[0], "✓ patch", "? ablate", "✗ steer")
     page.select_option("#evidence", "any")
     page.get_by_label("Instantaneous", exact=True).check()
     assert set(column(page, "lag")) == {"M"}
-    assert all("overlap" in cell and "fails" not in cell for cell in column(page, "evidence"))
+    assert all("overlap" in cell and "patch" not in cell for cell in column(page, "evidence"))
     page.get_by_label("All", exact=True).check()
     page.get_by_label("2+", exact=True).check()
     page.click("th.of-lag button")
-    lags = [int(cell) for cell in column(page, "lag")]
-    assert lags == sorted(lags, reverse=True) and lags[-1] >= 2
+    lags = [int(cell.split("\N{EN DASH}")[0]) for cell in column(page, "lag")]
+    assert lags == sorted(lags, reverse=True) and lags[-2:] == [2, 1]  # the last has lags 1 to 3
 
 
-def test_text_is_literal_and_whole_characters_are_marked(page, made):
-    page.goto(made.path.as_uri())
-    passage = page.locator("#detail .passage").first
-    assert passage.text_content() == HOSTILE
-    assert passage.locator("mark").all_text_contents() == ["🙂", "e\u0301"]
-    assert passage.locator(".control").evaluate_all("all => all.map(one => one.dataset.glyph)") == [
-        "↵",
-        "\\x1b",
-    ]
+def test_a_reload_gives_the_same_view_with_the_row_in_sight(page, made):
+    page.goto(made.url)
+    page.fill("#search", "sam")
+    page.get_by_label("Delayed", exact=True).check()
+    page.select_option("#evidence", "selected")
+    page.click("th.of-support button")
+    page.locator(ROWS).last.click()
+    seen, address = (page.text_content("#edges"), page.text_content("#detail")), page.url
+    page.goto("about:blank")
+    page.goto(address)
+    assert (page.text_content("#edges"), page.text_content("#detail")) == seen
+    assert (page.input_value("#search"), page.input_value("#evidence")) == ("sam", "selected")
+    assert in_sight(page, CURRENT) and page.evaluate("document.querySelector('#edges').scrollTop") > 0
+
+
+def test_chips_and_rows_agree_after_back(page, made):
+    page.goto(made.url)
+    page.get_by_label("Instantaneous", exact=True).check()
+    page.click("#detail .feature.source")
+    page.goto("about:blank")
+    for _ in range(2):
+        page.go_back()
+        expect(page.get_by_label("Instantaneous", exact=True)).to_be_checked()
+        assert set(column(page, "lag")) == {"M"}
+    page.go_back()
+    expect(page.get_by_label("All", exact=True)).to_be_checked()
+    assert len(set(column(page, "lag"))) > 1
+
+
+def test_back_returns_from_the_arrow_keys_and_enter_opens_the_first_match(page, made):
+    page.goto(made.url)
+    page.locator(ROWS).first.click()
+    for _ in range(2):
+        page.keyboard.press("ArrowDown")
+    assert page.url.endswith(f"edge={key(made.edges[2])}")
+    page.go_back()
+    expect(page.locator(CURRENT)).to_have_attribute("data-edge", key(made.edges[0]))
+    page.click("[data-view=features]")
+    page.keyboard.type(f"/tok{made.live[-1]}z\n")
+    assert page.url.endswith(f"feature={made.live[-1]}")
+    assert f"feature {made.live[-1]}" in page.text_content("#detail .kicker")
+
+
+def test_an_address_finds_its_edge_in_any_selection_or_says_that_it_is_missing(page, made):
+    page.goto(f"{made.url}#view=graph&edge={key(made.edges[1])}")  # as the first release wrote it
+    assert page.get_attribute(CURRENT, "data-edge") == key(made.edges[1])
+    page.select_option("#selection", "long")
+    assert "from lag 2" in page.inner_text("#about") and "No held-out scores" in page.inner_text("#notices")
+    assert page.locator(f"[data-edge='{key(made.other[0])}']").count() == 1
+    page.select_option("#selection", label="pairs tested by hand")
+    assert not lacking(page.inner_text("#detail"), f"#{made.edges[1].target}", "1\N{EN DASH}2 TOKENS", "Patch ")
+    page.click("[data-view=evaluation]")
+    assert "Pass patch" in page.inner_text("#evaluation")
+    first = made.edges[0]
+    page.goto(f"{made.url}#view=edges&edge={first.source}-{first.target}-99")
+    expect(page.locator("#detail .notice")).to_contain_text(f"#{first.source} → #{first.target} at lag 99 is not in")
+    assert page.locator(CURRENT).count() == 0
+    page.locator("#detail .link").first.click()
+    assert page.get_attribute(CURRENT, "data-edge") == key(first)
+    page.goto(f"{made.url}#selection=gone&feature=99999&kind=constructor&sort=-nothing")
+    expect(page.locator("#notices")).to_contain_text("no selection named “gone”")
+    assert "no such feature" in page.inner_text("#detail")
+
+
+def test_every_live_feature_and_every_link_leads_to_something_to_read(page, made):
+    page.goto(f"{made.url}#view=features")
+    panels = page.locator(ROWS).evaluate_all("""rows => rows.map(row => {
+        row.click();
+        const all = selector => [...document.querySelectorAll(`#detail ${selector}`)];
+        const links = all(".neighbours [data-feature]").map(one => Number(one.dataset.feature));
+        return [Number(row.dataset.feature), all(".passage").map(one => one.textContent), links];
+    })""")
+    assert [feature for feature, _, _ in panels] == made.live
+    assert all(passages == ["a passage of its own"] for _, passages, _ in panels)
+    assert set() < {link for _, _, links in panels for link in links} <= set(made.live)
+
+    page.goto(f"{made.url}#feature={made.edges[0].source}")
+    expect(page.locator("#detail h2")).to_have_text(f"{LABEL} #{made.edges[0].source}")
+    assert not lacking(page.text_content("#detail"), "Automatic label", "0.800", "Top tokens", "␣next", "Leads to")
+    link = page.get_attribute("#detail a", "href")
+    assert link == f"https://www.neuronpedia.org/m/1-res%22%3E%3Cb%3E/{made.edges[0].source}"
+    page.locator("#detail button.figures").first.click()
+    assert "edge=" in page.url and page.locator("#detail .feature.target").count() == 1
+
+
+def test_the_table_shows_ids_whole_labels_weak_labels_and_matches(page, made):
+    page.goto(made.url)
+    first, edge = page.locator(ROWS).first, made.edges[0]
+    assert first.locator(".id:visible").all_text_contents() == [f"#{edge.source}", f"#{edge.target}"]
+    assert first.locator("td.of-source").evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    assert "column is wide" in first.inner_text()
+    expect(first.locator(".of-target bdi")).to_have_css("font-style", "italic")
+    expect(first.locator(".of-source bdi")).to_have_css("font-style", "normal")
+    for query, marked in {"3 AFTER": "3 after", f"#{edge.source}": f"#{edge.source}", "本語 🙂": "本語 🙂"}.items():
+        page.fill("#search", query)
+        assert set(page.locator("#edges mark.match").all_text_contents()) == {marked}
+
+
+def test_an_edge_shows_all_of_its_evidence_with_text_as_it_is(page, made):
+    page.goto(made.url)
+    assert not lacking(page.locator(ROWS).first.text_content(), "+1\N{EN DASH}3", "supported", "5.6", "34%", "1/1 runs")
+    text = page.text_content("#detail")
+    assert not lacking(text, "Supported", "12%", "34%", "5.6", "<legal>41178.5", "in 1 of 1 other run")
+    assert not lacking(text, "Ablate is inconclusive: too few contexts", "Steer fails: the effect is too small")
+    patch = page.text_content("[data-mode=patch]")
+    assert not lacking(patch, "Patch passes", "75%", "It beats another", "No edittarget 2", "removedtarget 0.5")
+    passages = page.locator("#detail .passages:not(.edited) .passage")
+    assert passages.all_text_contents() == [HOSTILE, BEFORE.text]
+    assert passages.first.locator("mark").all_text_contents() == ["🙂", "e\u0301"]
+    assert passages.first.locator(".control").evaluate_all("all => all.map(one => one.dataset.glyph)") == ["↵", "\\x1b"]
     assert page.locator("img").count() == 0
 
-
-def test_edges_and_features_open_by_mouse_keyboard_and_address(page, made):
-    first, second = made.edges[:2]
-    page.goto(made.path.as_uri())
-    page.locator(ROWS).first.click()
-    page.keyboard.press("ArrowDown")
-    assert page.url.endswith(f"edge={second.source}-{second.target}-{second.lag}")
-    assert page.locator("#detail rect.own").count() == 1
-    page.keyboard.press("ArrowUp")
-    page.click("#detail .feature.source")
-    assert page.text_content("#detail h2") == f"{LABEL} #{first.source}"
-    link = page.get_attribute("#detail a", "href")
-    assert link == f"https://www.neuronpedia.org/m/1-res%22%3E%3Cb%3E/{first.source}"
-    page.reload()
-    assert {"Top tokens", "In context", "Leads to"} <= {*page.locator("#detail h3").all_text_contents()}
-    page.go_back()
-    playwright.expect(page.locator("#detail .kicker")).to_contain_text("delayed edge 1")
+    page.locator(ROWS).nth(1).click()
+    assert passages.all_text_contents() == [BEFORE.text.upper()] and passages.locator("mark.absent").count() == 1
+    assert not lacking(page.text_content("#detail"), "Not supported", "It is <b>rare.", "the target is absent")
 
 
-def test_the_graph_the_evaluation_and_the_curves(page, made):
-    page.goto(f"{made.path.as_uri()}#view=graph")
+def test_nothing_in_the_graph_hides_a_lag_or_a_feature(page, made):
+    page.goto(f"{made.url}#view=graph")
+    boxes = page.locator("g.arrow text, .node").evaluate_all(
+        "all => all.map(one => one.getBoundingClientRect().toJSON())"
+    )
+    assert page.locator("g.arrow text").count() >= 25 and page.locator("g.arrow.pass").count() == 1
+    for a, b in combinations(boxes, 2):
+        assert a["right"] <= b["left"] or b["right"] <= a["left"] or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
     page.locator("g.arrow.instantaneous").first.press("Enter")
-    assert "no verdict" in page.inner_text("#detail") and "assumed" in page.inner_text("#detail")
-    page.click("[data-view=evaluation]")
-    assert all(words in page.inner_text("#evaluation") for words in ("own past", "shuffled", "Recur in"))
+    assert not lacking(page.inner_text("#detail"), "no verdict", "assumed")
+
+
+def test_the_evaluation_and_the_curves(page, made):
+    page.goto(f"{made.url}#view=evaluation")
+    phrases = ("own past", "shuffled", "Recur in", "refitted without M", "Pass patch", "inside one forward pass")
+    assert not lacking(page.inner_text("#evaluation"), *phrases) and "without M" in page.inner_text("#headline")
     page.click("[data-view=training]")
-    page.get_by_label("Logarithmic").check()
-    assert page.locator("#training figure").first.locator("polyline").count() == 2
+    loss = page.locator("#training figure").first
+    assert loss.locator(".curve").count() == 2
     page.locator(".runs input").last.uncheck()
-    assert page.locator("#training figure").first.locator("polyline").count() == 1
+    assert "Left out" not in loss.inner_text()
+    page.get_by_label("Logarithmic").check()
+    pieces = loss.locator(".curve").get_attribute("d").split("M")[1:]
+    heights = [[float(point.split(",")[1]) for point in piece.split("L")] for piece in pieces]
+    assert np.diff(np.ravel(heights)) == pytest.approx([176 / 3] * 3, abs=0.2) and len(pieces) == 2
+    assert "Left out: 1 point at zero" in loss.inner_text()
+
+
+def test_the_theme_is_kept(page, made):
+    page.goto(made.url)
+    page.click("#theme")
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")
+    page.click("#theme")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 246, 243)")
+
+
+def test_it_fits_a_phone_and_a_bookmark_opens_on_the_screen(page, made):
+    page.set_viewport_size(PHONE)
+    page.goto(f"{made.url}#edge={key(made.edges[-1])}")
+    assert in_sight(page, "#detail h2") and in_sight(page, CURRENT)
+    page.click("#detail .close")
+    assert page.locator("#detail").is_hidden()
+    for view in ("edges", "graph", "features", "evaluation", "training"):
+        page.click(f"[data-view={view}]")
+        widths = page.locator(f"html, #{view}").evaluate_all("all => all.map(one => one.scrollWidth - one.clientWidth)")
+        assert widths == [0, 0], view
 
 
 def test_runs_that_lack_results_say_so(page, text_run, tmp_path):
     folders.write_manifest(tmp_path / "new", folders.RUN, {"finished": False, "settings": {}})
-    dense = tempsae.synth(dim=3, samples=20_000, min_mcc=0, out=tmp_path / "dense").path
+    by_ica = tempsae.synth(dim=3, samples=20_000, min_mcc=0, solver="ica", out=tmp_path / "dense").path
+    released = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/run", tmp_path / "released")
     bare = shutil.copytree(text_run, tmp_path / "bare")
     with pytest.warns(UserWarning, match="No edge"):
         tempsae.aggregate(bare, min_count=10**9)
     expected = {
-        text_run: "run tempsae probe run",
-        bare: "lower --min-count",
-        dense: "trained on an array",
-        tmp_path / "new": "Training is unfinished",
+        text_run: ["run tempsae probe RUN", "To give every feature a label"],
+        released: ["which counted repeated passages", "Steer fails: no significant effect", "RUN --mode patch"],
+        bare: ["lower --min-count"],
+        by_ica: ["trained on an array", "identified by the sparsity", "planted truth", "no gradient steps"],
+        tmp_path / "new": ["Training is unfinished"],
     }
-    for run, words in expected.items():
-        page.goto(f"{tempsae.report(run).path.as_uri()}#view=graph")
-        assert words in page.inner_text("body")
-        assert not any(word in page.text_content("main") for word in ("undefined", "NaN", "null"))
+    for run, phrases in expected.items():
+        page.goto(tempsae.report(run).path.as_uri())
+        text = page.locator("[data-view]").evaluate_all("""tabs => tabs.map(tab => {
+            tab.click();
+            return document.body.innerText;
+        }).join()""")
+        assert not lacking(text, *phrases)
+        assert not any(word in text for word in ("undefined", "NaN", "null", "Infinity"))

@@ -42,7 +42,18 @@ def text_of(pdf):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
 def test_the_tables_compile_fit_the_page_and_keep_any_text(tmp_path):
     signs = "".join(map(chr, [*range(0x250), *range(0x2010, 0x2030), 0x2423, 0xD800]))
-    first = Edge("delayed", 4001, 4002, 3, -0.5, 0.25, lag_low=2, lag_high=12, examples=[BEFORE], tests=TESTS)
+    first = Edge(
+        "delayed",
+        4001,
+        4002,
+        3,
+        -0.5,
+        0.25,
+        lag_low=2,
+        lag_high=12,
+        examples=[replace(BEFORE, target_activation=0)],
+        tests=TESTS,
+    )
     edges = [replace(first, supported=False, doubts=["90% is one phrase."], target_label="a long label " * 8)]
     edges += [replace(first, source_label=label) for label in LABELS]
     edges += [Edge("instantaneous", 1, 2, 0, 1, 1, target_label=signs[at : at + 8]) for at in range(0, len(signs), 8)]

@@ -1,0 +1,95 @@
+// The search and the filters: which edges and features pass them, and where the search found its words.
+
+const KINDS = {
+  all: ["All", () => true],
+  delayed: ["Delayed", isDelayed],
+  instantaneous: ["Instantaneous", (edge) => !isDelayed(edge)],
+};
+// An edge with a range of lags passes if any of them does.
+const LAGS = {
+  1: ["1", (edge) => edge.lag_low === 1],
+  any: ["Any lag", () => true],
+  ...Object.fromEntries([2, 3, 5, 10].filter((least) => least <= DATA.shape?.tau).map((least) => [`${least}+`, [`${least}+`, (edge) => edge.lag_high >= least]])),
+};
+
+const namesId = (query, id) => query.trim().replace(/^#/, "") === String(id);
+
+/** What the query finds in text, whatever the case. A query such as #12 finds only an id. */
+function pattern(query) {
+  const words = query.trim();
+  return words && !/^#\d+$/.test(words) ? new RegExp(words.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "giu") : null;
+}
+
+/** As spans for `spanned`. */
+function matches(text, query) {
+  const wanted = pattern(query);
+  const at = (index) => [...text.slice(0, index)].length;
+  return wanted ? [...text.matchAll(wanted)].map((found) => ["mark.match", at(found.index), at(found.index + found[0].length)]) : [];
+}
+
+/** The best place in which the query is found, as {level, token, text}, or null. Level 0 is the best. */
+function finding(ids, texts, query, wanted) {
+  const has = (text) => wanted != null && text.search(wanted) >= 0;
+  const labels = ids.map((id) => labelOf(id) ?? "");
+  if (ids.some((id) => namesId(query, id)) || labels.some((label) => label.replace(WEAK, "").split(" | ").includes(query.trim()))) return { level: 0 };
+  if (labels.some(has)) return { level: 1 };
+  const token = ids.flatMap((id) => DATA.features[id].top_tokens).find(([token]) => has(token))?.[0];
+  if (token != null) return { level: 2, token };
+  const text = texts.find(has);
+  return text == null ? null : { level: 3, text };
+}
+
+/** Those of `items` that the search finds, the best first, each with `found`. `about` gives an item's ids and texts. */
+function searched(items, about) {
+  const [active, wanted] = [place.search.trim(), pattern(place.search)];
+  for (const item of items) item.found = active ? finding(...about(item), place.search, wanted) : null;
+  return active ? items.filter((item) => item.found).sort((a, b) => a.found.level - b.found.level) : items;
+}
+
+/** Why a row is in the results, where its labels do not show it. */
+function foundIn({ found }) {
+  if (found?.token == null && found?.text == null) return null;
+  const text = found.token ?? found.text;
+  const [, start, end] = matches(text, place.search)[0];
+  const near = found.token != null ? text : [...text].slice(Math.max(0, start - 14), end + 14).join("");
+  return html("small.found", found.token != null ? "top token " : "passage ", html("bdi", spanned(near, matches(near, place.search))));
+}
+
+function filteredEdges() {
+  const tests = [KINDS[place.kind], LAGS[place.lag], EVIDENCE[place.evidence]].map(([, test]) => test);
+  const passing = selection.edges.filter((edge) => tests.every((test) => test(edge)));
+  return searched(passing, (edge) => [[edge.source, edge.target], edge.examples.map((example) => example.text)]);
+}
+
+const filteredFeatures = () => searched(FEATURES, (feature) => [[feature.id], feature.contexts.map(([text]) => text)]);
+
+function buildFilters() {
+  for (const [name, options] of [["kind", KINDS], ["lag", LAGS]]) {
+    const chip = (value) => {
+      const input = html("input", { type: "radio", name, value, autocomplete: "off", onchange: () => go({ [name]: value }) });
+      return html("label", input, html("span", options[value][0]));
+    };
+    fill(byId(name), [...new Set([DEFAULTS[name], ...Object.keys(options)])].map(chip));
+  }
+  byId("evidence").addEventListener("change", (event) => go({ evidence: event.target.value }));
+  byId("search").addEventListener("input", (event) => go({ search: event.target.value }, "typing"));
+  byId("search").addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.isComposing || !listed.length) return;
+    event.preventDefault();
+    openItem(listed[0]);
+    rowOf(listed[0])?.focus();
+  });
+}
+
+/** Set every control from the address. */
+function showFilters() {
+  if (byId("search").value !== place.search) byId("search").value = place.search;
+  for (const input of document.querySelectorAll(".chips input")) input.checked = place[input.name] === input.value;
+  const option = ([value, [title, test]]) => {
+    const count = selection.edges.filter(test).length;
+    return (count > 0 || [place.evidence, "any"].includes(value)) && html("option", { value }, value === "any" ? title : `${title} (${count})`);
+  };
+  fill(byId("evidence"), Object.entries(EVIDENCE).map(option));
+  byId("evidence").value = place.evidence;
+  for (const name of ["kind", "lag", "evidence"]) byId(name).hidden = place.view === "features";
+}
