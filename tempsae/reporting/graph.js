@@ -20,7 +20,7 @@ function connectedGroups(edges) {
 /** dagre gives each lag's tag a place of its own, as it does each feature, so that none overlap. */
 function laidOut(edges) {
   const graph = new vendor.graphlib.Graph({ multigraph: true });
-  graph.setGraph({ rankdir: "LR", nodesep: 10, edgesep: 6, ranksep: 44, marginx: 12, marginy: 12 });
+  graph.setGraph({ rankdir: "LR", nodesep: 10, edgesep: 6, ranksep: 52, marginx: 12, marginy: 12 });
   for (const edge of edges) {
     for (const id of [edge.source, edge.target]) {
       const label = (labelOf(id) ?? "").replace(new RegExp(INVISIBLE, "g"), glyph);
@@ -45,7 +45,11 @@ function route(edge, graph) {
   const between = tag.points.slice(1, -1).map(({ x, y }) => [x, y]);
   const port = (node, [, y], sign) => [node.x + (sign * node.width) / 2, node.y + Math.max(-7, Math.min(7, (y - node.y) / 4))];
   const [start, tip] = [port(from, between[0], side), port(to, between.at(-1), -side)];
-  const points = [start, ...between, [tip[0] - side * 7, tip[1]]];
+  // It stays level across each column of features, so that it passes behind none that is wider than its own.
+  const boxes = graph.nodes().map((id) => graph.node(id));
+  const reach = (x) => (side * Math.max(0, ...boxes.filter((box) => Math.abs(box.x - x) < 1).map((box) => box.width))) / 2;
+  const level = between.flatMap(([x, y]) => [[x - reach(x), y], [x + reach(x), y]]);
+  const points = [start, [from.x + reach(from.x), start[1]], ...level, [to.x - reach(to.x) - side * 7, tip[1]], [tip[0] - side * 7, tip[1]]];
   return { tag, path: vendor.line().curve(vendor.curveBumpX)(points), tip, angle: side > 0 ? 0 : 180 };
 }
 

@@ -23,7 +23,7 @@ const EDGE_COLUMNS = {
   target: end("Target", (edge) => edge.target),
   strength: { ...figure("Strength", "Weight × sd of source / sd of target", (edge) => Math.abs(edge.strength)), cell: (edge) => fixed(edge.strength) },
   lift: figure("Lift", "The target's rate after the source, over its base rate", (edge) => edge.lift, brief),
-  within: figure("Within", "Lift against the target's rate in the same documents, which a topic cannot raise", (edge) => edge.lift_within, brief),
+  within: figure("Lift within", "Lift against the target's rate in the same documents, which a topic cannot raise", (edge) => edge.lift_within, brief),
   support: figure("Support", "Held-out times that both fired", (edge) => edge.support, whole),
   phrase: figure("Phrase", "The largest share of its occurrences that one fixed phrase accounts for", (edge) => edge.phrase_share, share),
   repeated: figure("Repeats", "The share of its occurrences that lie in passages seen before", (edge) => edge.repeated_share, share),
