@@ -115,7 +115,8 @@ def _edges(saved: Saved, chosen: Selection, probe: Any) -> list[dict[str, Any]]:
     run = saved.run
     beyond = {edge.key: edge for edge in (probe.further if probe else chosen.further(run))}
     ranks = {"delayed": 0, "instantaneous": 0}
-    edges, extras = [], []
+    edges: list[Edge] = []
+    extras: list[dict[str, Any]] = []
     for edge in saved.joined(chosen.edges):
         if same := beyond.pop(edge.key, None):  # `probe --top` read less than the whole selection
             edge = replace(edge, examples=same.examples)

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import font_manager, style
@@ -34,7 +35,11 @@ _STYLE = {
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
 }
 _BLUE, _PURPLE = "#2b5fc7", "#8347b8"
-_VERDICTS = {"pass": ("#136f43", "-"), "fail": ("#b5372e", "--"), "inconclusive": ("#9a7100", ":")}
+_VERDICTS: dict[str, tuple[str, Any]] = {
+    "pass": ("#136f43", "-"),
+    "fail": ("#b5372e", "--"),
+    "inconclusive": ("#9a7100", ":"),
+}
 
 
 def draw(run: Run, edges: Sequence[Edge], top: int | None) -> list[bytes | None]:

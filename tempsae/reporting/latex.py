@@ -68,7 +68,7 @@ def escaped(text: str) -> str:
 def _character(character: str) -> str:
     if character.isascii() or character in _SIGNS:
         return _SIGNS.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return f"\\codepoint{{{ord(character):04X}}}{{{character}}}"

@@ -42,9 +42,9 @@ class Run:
         if not folders.read_header(location, folders.RUN).finished:
             raise InputError(f"The run {self.path} is unfinished. Run the same `tempsae train` again to resume it.")
         self.manifest = folders.read_manifest(location, folders.RUN, RunManifest)
-        self.site = self.manifest.site
+        self.site: Site | None = self.manifest.site
         self.dense = self.manifest.activation == "linear"  # every feature is active at every token
-        self.planted = "world" in self.manifest.settings  # made by `synth`
+        self.planted: bool = "world" in self.manifest.settings  # made by `synth`
         self.identity = files.fingerprint(self.manifest.files)
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
