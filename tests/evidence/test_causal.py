@@ -63,7 +63,7 @@ def planted(tmp_path_factory):
 
 @pytest.fixture
 def run(planted, tmp_path):
-    return Run(shutil.copytree(planted, tmp_path / "run"))
+    return Run(shutil.copytree(planted, tmp_path / "planted"))
 
 
 def link(source, target, low=1, high=None, weight=1.0):
