@@ -101,7 +101,7 @@ class Edges:
 
     def _notes(self, edges: list[Edge]) -> Iterator[str]:
         if any(edge.source in self.faint or edge.target in self.faint for edge in edges):
-            yield "* never passed the threshold, so its label comes from weaker activations."
+            yield "* never passed the threshold, so its passages come from weaker activations."
         if any(edge.beyond_token for edge in edges):
             yield "+ still predicts once the source's token is known."
         if self.detail != "evidence" and any(edge.doubts for edge in edges):

@@ -1,8 +1,8 @@
 """`probe`: labels for the selected edges' features, and passages for both."""
 
 import time
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated, Any
 
 from tempsae import progress
 from tempsae.edges import AggregateResult, Edge, Feature, Passages
@@ -47,7 +47,7 @@ class ProbeResult(AggregateResult):
     def summary(self) -> str:
         faint = sum(not feature.above_threshold for feature in self.features)
         return (
-            f"{len(self.features):,} features labelled from {self.prompts:,} prompts "
+            f"{len(self.features):,} features read in {self.prompts:,} prompts "
             f"({self.text}); {faint:,} never passed the threshold of {self.threshold:g}"
         )
 
@@ -60,22 +60,21 @@ class ProbeResult(AggregateResult):
     saves=Saves(("probe",), (Passages,), "labels and examples", lambda run: run.site is not None),
 )
 def probe(settings: ProbeSettings) -> ProbeResult:
-    """Label the top edges' features, and find examples of each edge."""
+    """Label every feature, and find examples of each selected edge."""
     from tempsae import devices
     from tempsae.evidence.selection import Selection
     from tempsae.features import reading
+    from tempsae.features.cards import ensure_cards
     from tempsae.features.examples import Collector
+    from tempsae.lm.unembedding import unembedding
     from tempsae.lm.vocabulary import Vocabulary
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
     from tempsae.store.reader import Store
 
     run = Run(settings.run)
-    site, saved, limit = (
-        run.require_site("probe").moved(settings.model),
-        Saved.existing(run, settings.name),
-        settings.prompts,
-    )
+    site = run.require_site("probe").moved(settings.model)
+    saved, limit = Saved.existing(run, settings.name), settings.prompts
     if settings.data:
         new = settings.open_text()
         text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))
@@ -86,16 +85,41 @@ def probe(settings: ProbeSettings) -> ProbeResult:
     selection = Selection.ensure(saved, settings.top)
     edges, count = selection.edges + selection.further(run), len(selection.edges)
 
-    collector = Collector(edges, Vocabulary(run.path, site, settings.trust_remote_code), settings.threshold)
+    vocabulary = Vocabulary(run.path, site, settings.trust_remote_code)
+    cards = ensure_cards(run, vocabulary, lambda: unembedding(site, settings.trust_remote_code))
+
+    collector = Collector(edges, vocabulary, settings.threshold)
     prompts, tokens, started = 0, 0, time.perf_counter()
     for codes in chunks:
         collector.add(codes)
         prompts, tokens = prompts + len(codes.offsets) - 1, tokens + len(codes)
         progress.step("Probing", prompts, limit if settings.data else None)
-    features = collector.features()
+    features = collector.features(cards)
     edges = list(map(Edge.joined, edges, collector.passages(features)))
     figures = (prompts, settings.threshold, text, tokens / (time.perf_counter() - started))
     progress.step("Probing", prompts, prompts)
     progress.note(f"Read {prompts:,} prompts of {text}, of the {limit:,} allowed.")
     result = ProbeResult(run.path, edges[:count], selection.direction, edges[count:], features, *figures)
-    return saved.save("probe", settings, selection.options.essential(), result)
+    return saved.save(
+        "probe", settings, selection.options.essential(), result, _with_earlier(result, saved.result("probe"))
+    )
+
+
+def _with_earlier(new: ProbeResult, earlier: ProbeResult | None) -> ProbeResult:
+    """What is stored. A probe of little text, or of few edges, does not wipe out passages that it has no match for."""
+    if earlier is None:
+        return new
+
+    def richer(old: list[Any], fresh: list[Any], key: str, passages: str) -> list[Any]:
+        best = {getattr(one, key): one for one in old}
+        for one in fresh:
+            if len(getattr(one, passages)) >= len(getattr(best.get(getattr(one, key), one), passages)):
+                best[getattr(one, key)] = one
+        return list(best.values())
+
+    return replace(
+        new,
+        edges=richer(earlier.edges, new.edges, "key", "examples"),
+        further=richer(earlier.further, new.further, "key", "examples"),
+        features=richer(earlier.features, new.features, "id", "contexts"),
+    )

@@ -18,7 +18,6 @@ from tempsae.graph.occurrences import FEWEST_DOCUMENTS, USEFUL_LIFT, Tallies, ra
 
 FALSE_DISCOVERIES = 0.05
 FEWEST_HELD_OUT = 15  # documents
-LEAST_LIFT = 1.2  # of `lift_within`, which faint firings dilute
 # Features of one token compete for TopK's places and leak into one another, so an edge of M must do more.
 USEFUL_LIFT_OF_M, LEAST_STRENGTH = 3.0, 0.1
 CANCELLING = 0.3  # the two vectors' cosine, as a share of the strength and against its sign
@@ -34,15 +33,18 @@ def support(edges: Sequence[Edge], found: Tallies, has_tokens: bool) -> Iterator
     """`found` is by document."""
     occurrences, expected = found.support.sum(0), found.expected.sum(0)
     lifts, p_values = ratio(occurrences, expected), _p_values(edges, found)
+    weighted = np.nan_to_num(ratio(found.product.sum(0), found.expected_product.sum(0)))
     phrase_shares = known(ratio(found.commonest_phrase, occurrences * has_tokens))
     for at, (edge, lift, phrase) in enumerate(zip(edges, known(lifts), phrase_shares, strict=True)):
         documents, repeats = int(found.documents[at]), int(found.repeats[at])
-        against = [*_too_little(edge, found, at)] or [*_objections(edge, lift or 0.0, p_values[at])]
+        against = [*_too_little(edge, found, at)] or [*_objections(edge, lift or 0.0, weighted[at], p_values[at])]
         caveats = []
         if repeats > occurrences[at]:
             caveats.append(f"{repeats / (repeats + occurrences[at]):.0%} of its occurrences are in repeated passages.")
         if edge.lag and edge.sign > 0 and phrase and phrase >= GENERAL_PHRASE_SHARE and documents >= FEWEST_DOCUMENTS:
             caveats.append(f"One fixed phrase makes up {phrase:.0%} of it.")
+        if not against and lift and 1 / USEFUL_LIFT < lift < USEFUL_LIFT:
+            caveats.append("It holds for the target's strong firings, and hardly for its faint ones.")
         wide = edge.sign > 0 and documents >= GENERAL_DOCUMENTS and (lift or 0) >= GENERAL_LIFT
         general = bool(wide and (phrase or 0) < GENERAL_PHRASE_SHARE) if has_tokens else None
         yield Support(
@@ -59,10 +61,11 @@ def _too_little(edge: Edge, found: Tallies, at: int) -> Iterator[str]:
         yield f"Not enough evidence: both features fire in {count} of the held-out documents, repeats aside."
 
 
-def _objections(edge: Edge, lift: float, p_value: float) -> Iterator[str]:
-    if edge.sign > 0 and lift < LEAST_LIFT:
+def _objections(edge: Edge, lift: float, weighted: float, p_value: float) -> Iterator[str]:
+    """`lift` counts firings, and `weighted` weighs them by activation."""
+    if edge.sign > 0 and (lift <= 1 or weighted < USEFUL_LIFT):
         yield f"Within documents, the target is only {lift:.2g} times as likely after the source: it may be a topic."
-    elif edge.sign < 0 and lift > 1 / LEAST_LIFT:
+    elif edge.sign < 0 and (lift >= 1 or weighted > 1 / USEFUL_LIFT):
         yield f"The weight is negative, yet the target is {lift:.3g} times as likely after the source."
     elif p_value > FALSE_DISCOVERIES:
         yield f"Not enough evidence that it changes the target's activation by a factor of {_useful(edge):g}."

@@ -1,14 +1,14 @@
 """Gathering features' top tokens and edges' best passages from a stream of codes, in bounded memory."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tempsae.codes import Codes
-from tempsae.edges import Context, Example, Feature, Link, Passages
+from tempsae.edges import Context, Example, Feature, FeatureCard, Link, Passages
 from tempsae.graph.occurrences import ByFeature, Chances
 from tempsae.lm.vocabulary import BROKEN, Vocabulary
 
@@ -70,15 +70,19 @@ class Collector:
         for edge, spots in zip(self._edges, self._spots, strict=True):
             _keep_best(spots, codes, *_showing(edge, columns))
 
-    def features(self) -> list[Feature]:
-        return [self._feature(feature, seen) for feature, seen in sorted(self._seen.items())]
+    def features(self, cards: Mapping[int, FeatureCard]) -> list[Feature]:
+        """Each under its card's label. One with no card never fired in training, and is named by its tokens here."""
+        found = (self._feature(feature, seen) for feature, seen in sorted(self._seen.items()))
+        return [
+            replace(one, label=card.label or one.label, label_score=card.label_score)
+            if (card := cards.get(one.id))
+            else one
+            for one in found
+        ]
 
     def _feature(self, feature: int, seen: _Seen) -> Feature:
         tokens = seen.tokens or Counter(text for _, text in seen.strongest)
-        contexts = []
-        for spot in seen.spots:
-            text, (span,) = self._vocabulary.passage(spot.ids, [spot.position], _BEFORE, _AFTER)
-            contexts.append(Context(text, span, spot.score, spot.score <= self._threshold))
+        contexts = [_context(spot, self._vocabulary, self._threshold) for spot in seen.spots]
         largest = seen.strongest[0][0] if seen.strongest else 0.0
         top = tokens.most_common(TOP_TOKENS)
         return Feature(feature, label(tokens), seen.fired, seen.tokens.total(), largest, top, contexts)
@@ -95,11 +99,33 @@ class Collector:
         return Example(text, spans[0], spans[1], spot.values[0], spot.values[1], spot.score <= self._threshold)
 
 
+def strongest_contexts(
+    chunks: Iterable[Codes], features: list[int], vocabulary: Vocabulary
+) -> dict[int, list[Context]]:
+    spots: dict[int, list[_Spot]] = {feature: [] for feature in features}
+    for codes in chunks:
+        columns = ByFeature(codes)
+        for feature, best in spots.items():
+            rows, values = columns.firings(feature)
+            _keep_best(best, codes, Chances(rows, rows * 0, values, values), values)
+    return {feature: [_context(spot, vocabulary, 0) for spot in best] for feature, best in spots.items()}
+
+
+def _context(spot: _Spot, vocabulary: Vocabulary, threshold: float) -> Context:
+    text, (span,) = vocabulary.passage(spot.ids, [spot.position], _BEFORE, _AFTER)
+    return Context(text, span, spot.score, spot.score <= threshold)
+
+
+def shown(token: str) -> str:
+    """A token in a label: without its spaces, unless it is nothing else."""
+    return token.strip() or token.replace(" ", "\N{OPEN BOX}")[:3]
+
+
 def label(tokens: Counter[str]) -> str:
     """Up to three of the commonest tokens, leaving out those with under a tenth of the first one's count."""
     merged: Counter[str] = Counter()
     for text, count in tokens.items():
-        merged[text.strip() or text.replace(" ", "\N{OPEN BOX}")[:3]] += count
+        merged[shown(text)] += count
     top = merged.most_common(3)
     return " | ".join(text for text, count in top if 10 * count >= top[0][1]) or SILENT
 

@@ -16,8 +16,14 @@ from tempsae.lm.site import Site
 FILE = "tokenizer.json"  # kept in stores and runs, so that reading examples needs no model and no network
 BROKEN = "\ufffd"
 CUT = "…"  # stands for a character that a sequence's start or end cuts
+_MARGIN = 4  # tokens, which hold any one character
 
 Span = tuple[int, int]
+
+# The alphabet of byte-level tokenizers: a printable byte is itself, and the others count on from 256.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 def serialised(tokenizer: Any) -> bytes | None:
@@ -32,12 +38,14 @@ class Vocabulary:
         if (path := files.inside(folder, FILE)).exists():
             from tokenizers import Tokenizer
 
-            self._decode = partial(Tokenizer.from_file(str(path)).decode, skip_special_tokens=False)
+            backend = Tokenizer.from_file(str(path))
+            self._decode, self._name = partial(backend.decode, skip_special_tokens=False), backend.id_to_token
         else:
             from transformers import AutoTokenizer
 
             tokenizer = hub.load(AutoTokenizer, site.model, site.revision, trust_remote_code)
             self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+            self._name = tokenizer.convert_ids_to_tokens
         self.piece = cache(self._piece)
 
     def _piece(self, token: int) -> str:
@@ -45,9 +53,22 @@ class Vocabulary:
         alone = self._decode([token])
         return alone if BROKEN in alone else self._decode([token, token])[len(alone) :]
 
+    def spelled(self, token: int) -> str:
+        """Its text, or if it holds only part of a character, its bytes, as in <0xE6>."""
+        if BROKEN not in (text := self.piece(token)) or not set(name := self._name(token)) <= _BYTES.keys():
+            return text.replace(BROKEN, CUT)
+        if name.startswith("<0x"):  # SentencePiece spells it so itself
+            return name
+        return re.sub(
+            r"\\x(..)",
+            lambda byte: f"<0x{byte[1].upper()}>",
+            bytes(map(_BYTES.__getitem__, name)).decode(errors="backslashreplace"),
+        )
+
     def passage(self, ids: Sequence[int], marked: Sequence[int], before: int, after: int) -> tuple[str, list[Span]]:
         """The text around the `marked` positions of a sequence, and each one's span of characters in it."""
-        ids = list(ids)
+        start = max(0, min(marked) - before - _MARGIN)
+        ids, marked = list(ids[start : max(marked) + 1 + after + _MARGIN]), [at - start for at in marked]
         text = self._decode(ids)
 
         def offset(gap: int, step: int) -> int:

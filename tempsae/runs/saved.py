@@ -80,9 +80,11 @@ class Saved:
             return None
         return self._completed(command, self._result(command, stem, record))
 
-    def save(self, command: str, settings: Settings, selection: dict[str, Any], result: R) -> R:
-        """Save a result about `selection`, and return it with the other commands' evidence joined to its edges."""
-        body = {name: value for name, value in vars(result).items() if name != "path"}
+    def save(
+        self, command: str, settings: Settings, selection: dict[str, Any], result: R, stored: R | None = None
+    ) -> R:
+        """Save a result about `selection`, or `stored` in its place, and return it with all other evidence joined."""
+        body = {name: value for name, value in vars(stored or result).items() if name != "path"}
         record = _Record(self.run.identity, selection, settings.essential(), body)
         files.write_json(self._path(_stem(command, settings)), record)
         return self._completed(command, result)

@@ -32,6 +32,7 @@ class About:
     least: float | None = None
     most: float | None = None
     incidental: bool = False
+    verbatim: bool = False  # it is text, and not a name or a path
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Option:
         if get_origin(self.kind) is Literal:
             if value not in get_args(self.kind):
                 raise self._refusal("one of " + ", ".join(get_args(self.kind)), value)
+            return value
+        if self.about.verbatim and isinstance(value, str):
             return value
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise self._refusal("a name or a path", value)

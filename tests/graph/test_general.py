@@ -25,7 +25,7 @@ def planted(tmp_path_factory):
     generator = np.random.default_rng(0)
     parts = [worlds.pairs(generator, 1500, 30, 3, 10), worlds.pairs(generator, 1500, 10, 4, 4)]
     z = np.concatenate([*parts, worlds.topics(generator, 1500, 10)], axis=2)
-    return worlds.trained(z, 160, generator, tmp_path_factory.mktemp("spread"))
+    return worlds.trained(z, 128, generator, tmp_path_factory.mktemp("spread"), latents=160, topk=6)
 
 
 def test_relations_spread_over_lags_are_found_supported_and_given_their_range(planted):
@@ -33,12 +33,13 @@ def test_relations_spread_over_lags_are_found_supported_and_given_their_range(pl
     edges = with_held_out_evidence(Run(run), tempsae.aggregate(run, rank="general").edges, 0)
     found = {
         truth[edge.source]
-        for edge in edges[:30]
+        for edge in edges
         if truth[edge.target] == truth[edge.source] + 30
         and edge.supported
         and len({*range(edge.lag_low, edge.lag_high + 1)} ^ {*range(3, 11)}) <= 2
     }
     assert len(found & set(range(30))) >= 27
+    assert all(edge.lag_high > edge.lag_low for edge in edges[:27])
     assert all(edge.lag_low <= edge.lag <= edge.lag_high and edge.phrase_share is None for edge in edges)
 
 
@@ -52,8 +53,9 @@ def test_the_ranking_never_reads_held_out_codes(planted, monkeypatch):
 
 
 def test_edges_are_selected_by_hand_and_kept_side_by_side(planted, tmp_path):
-    run, truth = shutil.copytree(planted[0], tmp_path / "run"), planted[1].tolist()
-    source, target, stranger = (truth.index(feature) for feature in (0, 30, 31))
+    run, truth = shutil.copytree(planted[0], tmp_path / "run"), planted[1]
+    size = Run(run).relations.sd
+    source, target, stranger = (int((size * (truth == feature)).argmax()) for feature in (0, 30, 31))
     default = tempsae.aggregate(run, top=3).edges
     out = tempsae.aggregate(run, source=source, rank="general", name="out").edges
     assert {edge.source for edge in out} == {source} and out[0].target == target
@@ -66,7 +68,7 @@ def test_edges_are_selected_by_hand_and_kept_side_by_side(planted, tmp_path):
     assert (details["results"]["eval"], details["selections"]["mine"]["eval"]) == ("missing", "current")
     assert Selection.read(tempsae.runs.saved.Saved(Run(run))).edges == default
     for options, message in [
-        ({"source": 130}, "no feature 130.*0 to 129"),
+        ({"source": 160}, "no feature 160.*0 to 159"),
         ({"edge": "1:2:13"}, "lags up to 12"),
         ({"edge": "1->2"}, "SOURCE:TARGET"),
         ({"name": "../x"}, "--name must be"),

@@ -20,7 +20,7 @@ SEEDS = "grid.train.seed=[1, 2]"
 def current(monkeypatch):
     """The results that count as saved and current, by step."""
     found = {}
-    monkeypatch.setattr("tempsae.runs.folder.Run", lambda path: SimpleNamespace(path=path))
+    monkeypatch.setattr("tempsae.runs.folder.Run", lambda path: SimpleNamespace(path=Path(path)))
     monkeypatch.setattr(Saved, "repeated", lambda _, name, settings: found.get(name))
     return found
 
@@ -30,9 +30,9 @@ def calls(monkeypatch, tmp_path, current):
     made = []
     for name in STEPS:
 
-        def record(name=name, **values):
-            made.append((name, COMMANDS[name].settings(**values)))
-            return name
+        def record(step=name, **values):
+            made.append((step, COMMANDS[step].settings(**values)))
+            return step
 
         monkeypatch.setitem(COMMANDS, name, replace(COMMANDS[name], function=record))
     monkeypatch.chdir(tmp_path)
