@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from rich import box
@@ -49,7 +50,7 @@ class Edges:
 
     def _rows(self, edges: list[Edge], console: Console, options: ConsoleOptions) -> RenderResult:
         # A table's cell cannot span columns, so the lines below each row are put in after it is drawn.
-        drawn = console.render_lines(self._table(edges, options.max_width), options, pad=False, new_lines=True)
+        drawn = console.render_lines(self.table(edges, options.max_width), options, pad=False, new_lines=True)
         header, rows = drawn[: -len(edges)], drawn[-len(edges) :]
         yield from (segment for line in header for segment in line)
         for edge, row in zip(edges, rows, strict=True):
@@ -59,7 +60,7 @@ class Edges:
                     yield Segment(" " * _INDENT)
                     yield line
 
-    def _table(self, edges: list[Edge], width: int) -> Table:
+    def table(self, edges: list[Edge], width: int) -> Table:
         figures = _figures(edges)
 
         def feature_width() -> int:
@@ -108,6 +109,11 @@ class Edges:
             yield "`eval`, `show --edge` and the report give each edge's doubts."
         if edges[0].kind == "instantaneous":
             yield self.result.direction
+
+
+def edge_table(edges: list[Edge], width: int) -> Table:
+    """Of edges of one kind, with no title."""
+    return Edges(AggregateResult(Path(), edges, "")).table(edges, width)
 
 
 def _figures(edges: list[Edge]) -> dict[str, list[Text]]:

@@ -11,6 +11,7 @@ from rich.text import Text
 from tempsae import results
 
 from .edges import Edges
+from .lookup import Shown, traced
 from .terminal import facts, figure, text
 
 RUN_EDGES = 20  # of each kind, at the end of a recipe
@@ -53,6 +54,10 @@ def _parts(result: object) -> Iterator[RenderableType]:
                 text(f"On {result.summary()}", "bold"),
                 _eval(result),
             )
+        case results.ShowResult():
+            yield Shown(result)
+        case results.TraceResult():
+            yield from traced(result)
         case results.InterveneResult():
             yield from (Edges(result, "test"), Text(), text(f"{result.summary()}."))
         case results.AggregateResult() if type(result) is results.AggregateResult:

@@ -11,6 +11,8 @@ from tempsae.commands.aggregate import aggregate
 from tempsae.commands.probe import probe
 from tempsae.commands.evaluate import evaluate
 from tempsae.commands.intervene import intervene
+from tempsae.commands.show import show
+from tempsae.commands.trace import trace
 from tempsae.commands.report import report
 from tempsae.commands.export import export
 from tempsae.commands.synth import synth
@@ -45,7 +47,9 @@ __all__ = [
     "report",
     "results",
     "run",
+    "show",
     "synth",
+    "trace",
     "train",
     "tune",
 ]

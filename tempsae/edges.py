@@ -217,6 +217,34 @@ class FeatureCard:
     contexts: list[Context] = field(default_factory=list)  # held out
 
 
+@dataclass
+class Firing:
+    """One feature at one token of a trace."""
+
+    position: int
+    id: int
+    label: str | None
+    activation: float
+    from_earlier: float  # the sum of all the contributions to it
+
+
+@dataclass
+class Contribution:
+    """What one earlier firing adds to a later one, by the relations' account."""
+
+    source: int
+    target: int
+    lag: int
+    source_position: int
+    target_position: int
+    contribution: float  # `weight` x `source_activation`
+    weight: float
+    source_activation: float
+    target_activation: float
+    source_label: str | None
+    target_label: str | None
+
+
 class WithEdges:
     """A result with `edges` and a `summary()`. It gives a data frame, and prints as a short table."""
 

@@ -7,6 +7,8 @@ from tempsae.commands.intervene import InterveneResult
 from tempsae.commands.probe import ProbeResult
 from tempsae.commands.report import Written
 from tempsae.commands.run import Point, RunResult
+from tempsae.commands.show import ShowResult
 from tempsae.commands.synth import SynthResult
+from tempsae.commands.trace import TraceResult
 from tempsae.commands.train import TrainResult
 from tempsae.edges import AggregateResult, Context, Edge, Example, Feature, Recurrence

@@ -120,7 +120,8 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
 
     run, mode = Run(settings.run), settings.mode
     model, saved = settings.language_model(run.require_site("intervene")), Saved.existing(run, settings.name)
-    named = [edge for edge in picked(saved, settings.pairs()) if edge.lag] if settings.edge else []
+    last = saved.result("aggregate")
+    named = [edge for edge in picked(run, settings.pairs(), last.edges if last else []) if edge.lag]
     experiment = Experiment(run, model, mode, settings.samples, settings.strength, settings.seed, settings.batch_size)
     experiment.check()
     if mode == "steer":

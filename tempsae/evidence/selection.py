@@ -23,11 +23,6 @@ _AGGB = "aggB.safetensors"
 FEWEST_IN_GROUP = 10  # training documents
 FURTHER_LAGS = (2, 3, 5, 10)
 
-_ASSUMED = "The direction of an instantaneous edge is assumed, not identified: it runs "
-_FROM_RARER = _ASSUMED + "from the rarer feature to the more frequent one."
-_FROM_PEAKED = _ASSUMED + "from the feature with the heavier tails to the one with the lighter."
-_FROM_SPARSITY = "The direction of an instantaneous edge is identified by the sparsity of B, if the model holds."
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -53,8 +48,7 @@ class Selection:
         else:
             links = choosing.by_weight(relations, options)
         _warn_of(edges := described(run, links), run, options)
-        assumed = _FROM_PEAKED if run.dense else _FROM_RARER
-        return cls(options, edges, _FROM_SPARSITY if run.manifest.relations == "square" else assumed)
+        return cls(options, edges, run.direction)
 
     @classmethod
     def read(cls, saved: Saved) -> "Selection":
@@ -105,12 +99,11 @@ class Selection:
         return described(run, sorted(others, key=lambda link: -abs(link.strength)))
 
 
-def picked(saved: Saved, pairs: Sequence[Pair]) -> list[Edge]:
-    """The user's own pairs. One that names no lags takes those of the selection, or else finds its own range."""
-    selected = result.edges if (result := saved.result("aggregate")) else []
+def picked(run: Run, pairs: Sequence[Pair], selected: Sequence[Edge]) -> list[Edge]:
+    """The user's own pairs. One that names no lags takes those of a `selected` edge, or else finds its own range."""
     known = [edge for edge in selected if Pair(edge.source, edge.target) in pairs]
     others = [pair for pair in pairs if not any(edge.lag and pair == Pair(edge.source, edge.target) for edge in known)]
-    edges = known + described(saved.run, _by_hand(saved.run, others, 1, ranged=not saved.run.dense))
+    edges = known + described(run, _by_hand(run, others, 1, ranged=not run.dense))
     return sorted({edge.key: edge for edge in edges}.values(), key=lambda edge: not edge.lag)
 
 

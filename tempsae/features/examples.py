@@ -11,6 +11,7 @@ from tempsae.codes import Codes
 from tempsae.edges import Context, Example, Feature, FeatureCard, Link, Passages
 from tempsae.graph.occurrences import ByFeature, Chances
 from tempsae.lm.vocabulary import BROKEN, Vocabulary
+from tempsae.runs.folder import Run
 
 PASSAGES = 5  # for each feature and edge, from different documents and in different words
 TOP_TOKENS = 10
@@ -97,6 +98,13 @@ class Collector:
     def _example(self, spot: _Spot) -> Example:
         text, spans = self._vocabulary.passage(spot.ids, [spot.position, spot.position + spot.lag], _BEFORE, _AFTER)
         return Example(text, spans[0], spans[1], spot.values[0], spot.values[1], spot.score <= self._threshold)
+
+
+def held_out_passages(run: Run, edges: Sequence[Link]) -> list[Passages]:
+    collector = Collector(edges, Vocabulary(run.path, run.require_site("show")), threshold=0)
+    for codes in run.held_out_codes:
+        collector.add(codes)
+    return collector.passages(collector.features({}))
 
 
 def strongest_contexts(

@@ -1,4 +1,4 @@
-"""The codes of the text that `probe` reads: held-out sequences, another store, or new text."""
+"""The codes of the text that `probe` or `trace` reads: held-out sequences, another store, or new text."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -55,6 +55,16 @@ def from_text(run: Run, text: Text, prompts: int, model: LanguageModel) -> Itera
 
     batches = map(read, groups(sequences, lambda one: len(one.ids), _CHUNK_TOKENS))
     return _encoded(run, batches, model.device)
+
+
+def from_sentence(run: Run, text: str, model: LanguageModel) -> Codes:
+    sequences = list(islice(tokenise([text], model.tokenizer, model.site), 2))
+    if len(sequences) > 1:
+        raise InputError(f"The text is longer than this run's context of {model.site.context} tokens. Shorten it.")
+    if not sequences:
+        raise InputError("The model's tokenizer finds no token in this text. Give another.")
+    batch = model.batch([sequences[0].ids], [0], run.manifest.outlier_cutoff or np.inf)
+    return next(_encoded(run, [batch], model.device))
 
 
 def _encoded(run: Run, batches: Iterable[Batch], device: torch.device) -> Iterator[Codes]:

@@ -20,7 +20,7 @@ from tempsae.model.relations import Edges, Relations
 
 PASSAGE = 6  # tokens that make a repeat here. Templates with a name or a date filled in share no longer ones.
 LEAST_RATIO, AMPLE_RATIO = 2.0, 30.0  # of a pair's sum over its range, to the usual
-ENOUGH_DOCUMENTS = 175  # in training, for about twice the ten that a held-out tenth should show
+ENOUGH_DOCUMENTS = 200  # in training, for about twice the ten that a held-out tenth should show
 NEAR_DUPLICATE = 0.7  # a cosine: of two features' tokens, or of their decoder rows
 _DOUBTFUL = 0.15  # the weight of an edge that the training text does not show to be general, against 1.15
 _REUSE = 0.8  # a score is multiplied by this for each better edge with the same feature or word
@@ -41,10 +41,14 @@ def delayed(
 
     # The excess beyond the best single lag, as a correlation. A pair at one fixed lag keeps a trace, and comes last.
     spread = np.where(sign > 0, after - 0.999 * peak, usual * (high - low + 0.001) / (high - low + 1))
-    size = np.hypot(relations.sd, relations.mean)
+    size = np.hypot(relations.sd, relations.mean).clip(min=1e-12)
     excess = spread * (1 - 1 / times) / (size[source] * size[target] * np.sqrt(high - low + 1))
     specific = tokens.purity * tokens.rarity
     score = np.sqrt(excess * specific[source] * specific[target]) * np.log(times)
+    if tokens.explained is not None:  # a target that only remembers its source says nothing new
+        rise = (profiles.after - profiles.chance)[:, 1:].clip(min=0) / (size[source] * size[target])[:, None]
+        by_source, by_token = np.square(rise / profiles.tokens).sum(1), tokens.explained[target] + 1e-9
+        score *= by_token / (by_token + by_source)
 
     # A pair's link is its largest weight within its range and of its sign.
     stands_out = (times >= LEAST_RATIO) & (sign * (after - usual) > 0)

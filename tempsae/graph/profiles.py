@@ -22,6 +22,7 @@ class Profiles:
     after: np.ndarray  # the target comes that many tokens after the source
     before: np.ndarray
     chance: np.ndarray  # what the two features' means in each document would give
+    tokens: float
 
     @classmethod
     def of(cls, chunks: Iterable[Codes], source: np.ndarray, target: np.ndarray, tau: int) -> "Profiles":
@@ -36,7 +37,7 @@ class Profiles:
             both += lag_profiles(spaced, source, target, tau)
             level += _within_documents(z, codes.document[rows], source, target)
             pairs += [np.count_nonzero(fresh & np.roll(fresh, lag) & (codes.position >= lag)) for lag in range(tau + 1)]
-        return cls(both[:, tau:], both[:, tau::-1], level[:, None] * pairs / max(pairs[0], 1))
+        return cls(both[:, tau:], both[:, tau::-1], level[:, None] * pairs / max(pairs[0], 1), max(pairs[0], 1))
 
     def ranges(self, sign: np.ndarray, min_lag: int) -> tuple[np.ndarray, np.ndarray]:
         """For each pair, the first and last lag of the range over which its sum is most above twice the usual.

@@ -28,6 +28,11 @@ GROUPS = "groups.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 LOG = "log.jsonl"
 
+_ASSUMED = "The direction of an instantaneous edge is assumed, not identified: it runs "
+_FROM_RARER = _ASSUMED + "from the rarer feature to the more frequent one."
+_FROM_PEAKED = _ASSUMED + "from the feature with the heavier tails to the one with the lighter."
+_FROM_SPARSITY = "The direction of an instantaneous edge is identified by the sparsity of B, if the model holds."
+
 
 def codes_name(part: str, number: int) -> str:
     """`part` is "training" or "held-out"."""
@@ -88,6 +93,11 @@ class Run:
             except ValueError as error:
                 raise files.damaged(path, f"it does not hold codes ({error})") from error
         return codes
+
+    @property
+    def direction(self) -> str:
+        """How the direction of instantaneous edges was decided, as a sentence."""
+        return _FROM_SPARSITY if self.manifest.relations == "square" else _FROM_PEAKED if self.dense else _FROM_RARER
 
     def require_features(self, *features: int) -> None:
         if (largest := max(features, default=0)) >= (count := self.manifest.features):

@@ -1,0 +1,107 @@
+"""What `show` and `trace` print."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich import box
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from tempsae.edges import Edge, Example, FeatureCard
+from tempsae.results import ShowResult, TraceResult
+
+from .edges import Edges, edge_table
+from .evidence import evidence_lines, test_lines, tests_of
+from .passages import SOURCE, TARGET, passage
+from .terminal import facts, figure, text
+
+_BRIEF = 3  # features shown in full; with more, each gets one passage and only its edges out
+_BAR = 30
+_FIRINGS = 3  # for each token of a trace
+
+
+class Shown:
+    def __init__(self, result: ShowResult) -> None:
+        self._result = result
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        result, width, coloured = self._result, options.max_width - 2, console.color_system is not None
+        for pair, weights in result.weights.items():
+            for edge in (edge for edge in result.edges if f"{edge.source}:{edge.target}" == pair):
+                yield from (Text(), edge_table([edge], options.max_width), *evidence_lines(edge))
+                for mode, test in tests_of(edge).items():
+                    yield from (text(f"{mode}: {test.verdict}", "bold"), *test_lines(test, width, coloured))
+                yield from (Text("  ") + passage(example, width, coloured) for example in edge.examples)
+            yield from (Text(), text(f"Weight of {pair} by lag", "bold"), _bars(weights))
+        for card in result.features:
+            yield from _feature(card, result.edges, len(result.features) > _BRIEF, options.max_width, coloured)
+        if result.edges and not (result.features or result.weights):
+            yield Edges(result)
+
+
+def _feature(card: FeatureCard, edges: list[Edge], brief: bool, width: int, coloured: bool) -> Iterator[RenderableType]:
+    yield from (Text(), Text.assemble((f"Feature {card.id}  ", "bold"), text(card.label or "", "bold cyan")))
+    yield facts(
+        [
+            ("Label's score", None if card.label_score is None else f"{card.label_score:.2f} on held-out text"),
+            ("Fired", f"{card.fired:,} times in training"),
+            ("Fires on", "  ".join(f"«{token}» {count:,}" for token, count in card.top_tokens[:6]) or None),
+            ("Promotes", "  ".join(f"«{token}»" for token in card.promotes) or None),
+        ]
+    )
+    for context in card.contexts[: 1 if brief else None]:
+        example = Example(context.text, context.span, context.span, context.activation, context.activation, False)
+        yield text(f"{figure(context.activation):>7} ", "dim") + passage(example, width - 8, coloured)
+    lists = {
+        "Leads to": [edge for edge in edges if edge.lag and edge.source == card.id],
+        "Follows": [edge for edge in edges if edge.lag and edge.target == card.id and not brief],
+        "At the same token": [edge for edge in edges if not edge.lag and card.id in edge.key[:2] and not brief],
+    }
+    for title, found in lists.items():
+        if found:
+            yield from (Text(), text(title, "bold"), edge_table(found, width))
+
+
+def _bars(weights: list[float]) -> RenderableType:
+    if not (largest := max(map(abs, weights))):
+        return text("0 at every lag", "dim")
+    table = Table.grid(padding=(0, 1))
+    table.add_column(justify="right")
+    table.add_column(justify="right")
+    for lag, weight in enumerate(weights):
+        if weight:
+            bar = Text("█" * max(1, round(_BAR * abs(weight) / largest)), "blue" if weight > 0 else "red")
+            table.add_row(str(lag or "M"), figure(weight), bar)
+    return table
+
+
+def traced(result: TraceResult) -> Iterator[RenderableType]:
+    def token(position: int) -> Text:
+        return text(f"«{result.text[slice(*result.spans[position])]}»")
+
+    def feature(number: int, label: str | None, colour: str) -> Text:
+        return Text.assemble((f"{number} ", "dim"), text(label or "", colour))
+
+    tokens = _table("", "token", "strongest features")
+    for position, firings in groupby(result.features, lambda firing: firing.position):
+        strongest = (
+            feature(one.id, one.label, SOURCE) + Text(f" {one.activation:.2g}") for one in [*firings][:_FIRINGS]
+        )
+        tokens.add_row(str(position), token(position), Text(",  ").join(strongest))
+    edges = _table("from", "source", "lag", "to", "target", "adds", "of")
+    for edge in result.edges:
+        edges.add_row(
+            token(edge.source_position),
+            feature(edge.source, edge.source_label, SOURCE),
+            str(edge.lag),
+            token(edge.target_position),
+            feature(edge.target, edge.target_label, TARGET),
+            figure(edge.contribution),
+            figure(edge.target_activation),
+        )
+    yield from (tokens, Text(), edges if result.edges else text("No earlier feature accounts for a later one here."))
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

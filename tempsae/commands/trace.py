@@ -1,0 +1,89 @@
+"""`trace`: the relations at work in the user's own sentence. It writes nothing to the run."""
+
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated
+
+from tempsae import progress
+from tempsae.edges import Contribution, Firing, WithEdges
+from tempsae.errors import InputError
+from tempsae.registry import command
+from tempsae.settings import common
+from tempsae.settings.base import About, Location
+from tempsae.settings.model import ModelOptions
+
+
+@dataclass
+class TraceSettings(ModelOptions):
+    run: common.Run
+    text: Annotated[str, About("A sentence or a short passage.", verbatim=True)]
+    _: KW_ONLY
+    top: Annotated[int, About("Contributions to keep, the largest first.", least=1)] = 20
+    min_lag: Annotated[int, About("Keep contributions from this many tokens back and more.", least=1)] = 1
+    out: Annotated[Location | None, About("Also draw them as arcs over the tokens, in this HTML file.")] = None
+    labels: common.Labels = None
+
+    def check(self) -> None:
+        if not self.text.strip():
+            raise InputError("The text to trace is empty. Give a sentence, in quotes.")
+        if any("\ud800" <= character <= "\udfff" for character in self.text):
+            raise InputError("The text to trace is not valid UTF-8. Check the terminal's encoding.")
+        if self.out and Path(self.out).suffix.lower() not in (".html", ".htm"):
+            raise InputError(
+                f"A trace is drawn as one HTML page, so --out must end in .html, which {self.out} does not."
+            )
+
+
+@dataclass
+class TraceResult(WithEdges):
+    path: Path  # of the page, or with none, of the run
+    text: str  # as the model reads it
+    tokens: list[str]  # they join up to `text`. Of several that share a character, the first holds it.
+    spans: list[tuple[int, int]]  # each token's whole characters in `text`
+    features: list[Firing]  # every one, by position and then by activation
+    edges: list[Contribution]
+
+    def summary(self) -> str:
+        return f"{len(self.tokens):,} tokens, {len(self.features):,} firings, and {len(self.edges):,} contributions"
+
+
+@command(
+    "trace",
+    TraceSettings,
+    'runs/gpt2 "She gave it to (him) twice."',
+    'runs/gpt2 "It was not only late but wrong." --min-lag 2 --out trace.html',
+    in_recipes=False,
+)
+def trace(settings: TraceSettings) -> TraceResult:
+    """Show which features fire in a sentence, and which earlier ones account for them."""
+    from tempsae.features import reading
+    from tempsae.graph.contributions import contributions
+    from tempsae.lm.vocabulary import Vocabulary
+    from tempsae.reporting import page, trace_page
+    from tempsae.reporting.naming import Names
+    from tempsae.runs.folder import Run
+
+    run = Run(settings.run)
+    site, names = run.require_site("trace").moved(settings.model), Names(run, settings.labels)
+    if settings.min_lag > run.relations.tau:
+        raise InputError(f"--min-lag {settings.min_lag} is above this run's tau, {run.relations.tau}. Lower it.")
+    if settings.out:
+        page.require_replaceable(Path(settings.out))
+    codes = reading.from_sentence(run, settings.text, settings.language_model(site))
+    if not (site.bos and codes.mask[1:].all()):
+        progress.note("As in training, the first token, special tokens and outliers are masked: they have no features.")
+    if not names.cards:
+        progress.note(f"`tempsae probe {run.path}` gives every feature a label.")
+
+    whole = len(codes)
+    text, spans = Vocabulary(run.path, site, settings.trust_remote_code).passage(
+        codes.tokens, range(whole), whole, whole
+    )
+    ends = [0, *(end for _, end in spans)]
+    firings, edges = contributions(run.relations, codes.z, settings.min_lag, settings.top, names.label)
+    tokens = [text[start:end] for start, end in pairwise(ends)]
+    result = TraceResult(Path(settings.out or run.path), text, tokens, spans, firings, edges)
+    if settings.out:
+        trace_page.write(result.path, tokens, firings, edges)
+    return result

@@ -1,0 +1,32 @@
+"""In one sequence, what each earlier firing adds to each later one: B_lag[target, source] x the source's activation."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from tempsae.edges import Contribution, Firing
+from tempsae.model.relations import Relations
+
+
+def contributions(
+    relations: Relations, z: sparse.csr_array, min_lag: int, top: int, label: Callable[[int], str | None]
+) -> tuple[list[Firing], list[Contribution]]:
+    """Every firing, and the `top` contributions by size."""
+    dense, delayed = z.toarray(), relations.edges.take(relations.edges.lag > 0)
+    firings, found = [], []
+    for position, row in enumerate(dense):
+        into = delayed.take((delayed.lag <= position) & (row[delayed.target] != 0))
+        earlier = dense[position - into.lag, into.source]
+        amount = into.weight * earlier
+        totals, active = np.bincount(into.target, amount, relations.n), np.flatnonzero(row)
+        for feature in active[np.argsort(-np.abs(row[active]), kind="stable")].tolist():
+            firings.append(Firing(position, feature, label(feature), float(row[feature]), float(totals[feature])))
+        kept = np.flatnonzero((amount != 0) & (into.lag >= min_lag))
+        for at in kept[np.argsort(-np.abs(amount[kept]), kind="stable")[:top]]:
+            source, target, lag, weight = (column[at].item() for column in into)
+            figures = (float(amount[at]), weight, float(earlier[at]), float(row[target]))
+            found.append(
+                Contribution(source, target, lag, position - lag, position, *figures, label(source), label(target))
+            )
+    return firings, sorted(found, key=lambda one: -abs(one.contribution))[:top]
