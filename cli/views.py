@@ -41,10 +41,10 @@ def _parts(result: object) -> Iterator[RenderableType]:
         case results.RunResult():
             yield from _grid(result)
         case results.ExtractResult():
-            yield text(f"The store holds {result.summary()}.")
+            yield text(f"The store holds {result.summary()}.{_peak(result)}")
         case results.TrainResult():
             resumed = f", resumed from step {result.resumed_from_step:,}" if result.resumed_from_step else ""
-            yield text(f"Trained on {result.summary()}{resumed}.")
+            yield text(f"Trained on {result.summary()}{resumed}.{_peak(result)}")
         case results.ProbeResult():
             yield from (Edges(result, "example", _faint(result)), Text(), text(f"{result.summary()}."))
         case results.EvalResult():
@@ -70,6 +70,10 @@ def _parts(result: object) -> Iterator[RenderableType]:
             state = "A finished" if result.finished else "An unfinished"
             yield text(f"{state} {result.kind}, in format {result.format_version}", "bold")
             yield facts(_flattened(result.details))
+
+
+def _peak(result: results.ExtractResult | results.TrainResult) -> str:
+    return f" Peak memory: {result.peak_memory / 1e9:.2f} GB." if result.peak_memory else ""
 
 
 def _point(point: results.Point) -> Iterator[RenderableType]:

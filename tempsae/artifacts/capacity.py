@@ -1,6 +1,8 @@
 """Refusing, before it starts, work that cannot fit on the disk or in memory."""
 
+import resource
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -30,6 +32,11 @@ def memory() -> int:
     """The machine's memory, or the container's limit if that is less."""
     limits = [text for path in _CGROUP_LIMITS if path.is_file() and (text := path.read_text().strip()).isdigit()]
     return min([psutil.virtual_memory().total, *map(int, limits)])
+
+
+def peak_memory() -> int:
+    """The most that this process has held on the host so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def need_memory(needed: float, remedy: str, available: int | None = None) -> None:

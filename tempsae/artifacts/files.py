@@ -53,7 +53,9 @@ def write_failure(path: Path, error: OSError) -> TempsaeError:
             "Everything written before is kept, the last good checkpoint or shard included. "
             "Free some space and run the same command again."
         )
-    return InputError(f"{path} cannot be written: {error.strerror}. Choose another place with --out.")
+    return InputError(
+        f"{path} cannot be written: {error.strerror}. Make its folder writable, or work in another place."
+    )
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> Seal:

@@ -61,7 +61,7 @@ RUN = Kind(
     "run",
     "train",
     r"(dictionary|relations|checkpoint|groups|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
-    rf"|(tokenizer|synth|features)\.json|log\.jsonl|synth\.png|text/(store\.json|{_STORE_FILES})"
+    rf"|(tokenizer|synth|features|recipe|wandb)\.json|log\.jsonl|synth\.png|text/(store\.json|{_STORE_FILES})"
     r"|intervene-(pairs|unfinished-\w+)\.json",
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")

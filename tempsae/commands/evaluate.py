@@ -99,7 +99,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
         raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
     needed = memory_needed(len(run.relations.kept), run.relations.tau, device)
     capacity.need_memory(needed, "Train with fewer --latents or a lower --tau.", devices.memory(device))
-    selection = Selection.ensure(saved := Saved.existing(run, settings.name))
+    selection = Selection.ensure(saved := Saved.writable(run, settings.name))
     edges, held_out = selection.edges, run.held_out_codes
 
     recovered = None

@@ -1,7 +1,7 @@
 """`extract`: store a language model's activations on some text, or an array of them."""
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -81,6 +81,7 @@ class ExtractResult:
     tokens_per_second: float | None  # None when the work was already done
     finished: bool  # False while other shards are missing
     masked: dict[str, int] | None = None  # tokens that training leaves out, by reason
+    peak_memory: int | None = field(default=None, compare=False)  # bytes, of this process on the host
 
     def summary(self) -> str:
         rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.tokens_per_second else ""
@@ -102,6 +103,7 @@ class ExtractResult:
 def extract(settings: ExtractSettings) -> ExtractResult:
     """Store a language model's activations on some text."""
     from tempsae import devices
+    from tempsae.artifacts import capacity
     from tempsae.ranks import Ranks
     from tempsae.store import masked
     from tempsae.store.manifest import read_manifest, read_parts
@@ -115,9 +117,8 @@ def extract(settings: ExtractSettings) -> ExtractResult:
     elif rate is None:
         progress.note(f"{folder} is already finished.")
     documents, tokens = (sum(getattr(part, key) for part in parts) for key in ("documents", "tokens"))
-    return ExtractResult(
-        folder, documents, tokens, rate and rate * ranks.size, not missing, masked.total(folder, manifest, parts)
-    )
+    figures = (documents, tokens, rate and rate * ranks.size, not missing, masked.total(folder, manifest, parts))
+    return ExtractResult(folder, *figures, capacity.peak_memory())
 
 
 def _from_array(settings: ExtractSettings, ranks: "Ranks") -> tuple[Path, float | None]:

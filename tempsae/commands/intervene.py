@@ -119,7 +119,7 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
     from tempsae.runs.saved import Saved
 
     run, mode = Run(settings.run), settings.mode
-    model, saved = settings.language_model(run.require_site("intervene")), Saved.existing(run, settings.name)
+    model, saved = settings.language_model(run.require_site("intervene")), Saved.writable(run, settings.name)
     last = saved.result("aggregate")
     named = [edge for edge in picked(run, settings.pairs(), last.edges if last else []) if edge.lag]
     experiment = Experiment(run, model, mode, settings.samples, settings.strength, settings.seed, settings.batch_size)

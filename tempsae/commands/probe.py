@@ -74,7 +74,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
 
     run = Run(settings.run)
     site = run.require_site("probe").moved(settings.model)
-    saved, limit = Saved.existing(run, settings.name), settings.prompts
+    saved, limit = Saved.writable(run, settings.name), settings.prompts
     if settings.data:
         new = settings.open_text()
         text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))

@@ -1,7 +1,7 @@
 """`train`: open the data, claim the run's folder, and fit it."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tempsae import progress
@@ -18,6 +18,7 @@ class TrainResult:
     resumed_from_step: int
     explained_variance: float | None  # held-out and masked. None for a transcoder
     dead_share: float
+    peak_memory: int | None = field(default=None, compare=False)  # bytes, of this process on the host
 
     def summary(self) -> str:
         rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.tokens_per_second else ""
@@ -35,7 +36,7 @@ class TrainResult:
 )
 def train(settings: TrainSettings) -> TrainResult:
     """Learn features and their relations B and M."""
-    from tempsae.artifacts import folders
+    from tempsae.artifacts import capacity, folders
     from tempsae.fit import checks
     from tempsae.fit.job import Job
     from tempsae.fit.training import fit_run
@@ -62,4 +63,6 @@ def train(settings: TrainSettings) -> TrainResult:
             resumed = fit_run(job)
     made = Run(folder).manifest
     quality = (made.quality.explained_variance, made.quality.dead_share)
-    return TrainResult(folder, made.tokens or 0, made.tokens_per_second, made.steps, resumed, *quality)
+    return TrainResult(
+        folder, made.tokens or 0, made.tokens_per_second, made.steps, resumed, *quality, capacity.peak_memory()
+    )

@@ -17,6 +17,7 @@ from tempsae.runs.folder import Run
 
 WEAK = 0.3  # a label's score, below which it says so
 PROMOTED = 8
+_SEEN = 10  # times in the training text, for a token to be shown as promoted
 
 
 def ensure_cards(run: Run, vocabulary: Vocabulary, unembedding: Callable[[], Tensor | None]) -> dict[int, FeatureCard]:
@@ -28,7 +29,7 @@ def ensure_cards(run: Run, vocabulary: Vocabulary, unembedding: Callable[[], Ten
         if (matrix := unembedding()) is None or run.dictionary.transcodes:
             progress.note("The tokens that features promote are left out: they need the model on this machine.")
         else:
-            cards = list(_with_promoted(cards, run.dictionary.directions(), matrix, vocabulary))
+            cards = list(_with_promoted(cards, run, matrix, vocabulary))
     if cards is not stored:
         write_cards(run, cards)
     return {card.id: card for card in cards}
@@ -67,11 +68,14 @@ def label(rule: Rule | None, tokens: list[str], score: float | None) -> str:
 
 
 def _with_promoted(
-    cards: list[FeatureCard], directions: Tensor, unembedding: Tensor, vocabulary: Vocabulary
+    cards: list[FeatureCard], run: Run, unembedding: Tensor, vocabulary: Vocabulary
 ) -> Iterable[FeatureCard]:
-    unembedding = unembedding - unembedding.mean(0)
+    """Only tokens of the run's own text compete, since the rows of untrained ones would win by their size."""
+    seen = np.bincount(np.concatenate([codes.tokens for codes in run.training_codes]))
+    ids, directions = np.flatnonzero(seen >= min(_SEEN, seen.max())), run.dictionary.directions()
+    unembedding = unembedding[ids] - unembedding[ids].mean(0)
     for first in range(0, len(cards), 256):
         some = cards[first : first + 256]
-        top = product(directions[[card.id for card in some]], unembedding.T).topk(PROMOTED).indices
-        for card, tokens in zip(some, top.tolist(), strict=True):
-            yield replace(card, promotes=[text for text in map(vocabulary.spelled, tokens) if text])
+        top = product(directions[[card.id for card in some]], unembedding.T).topk(min(PROMOTED, len(ids))).indices
+        for card, tokens in zip(some, ids[top.numpy()].tolist(), strict=True):
+            yield replace(card, promotes=list(map(vocabulary.spelled, tokens)))

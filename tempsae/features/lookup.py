@@ -46,17 +46,25 @@ class Lookup:
         return replace(card, label=self.names.label(feature))
 
     def search(self, text: str) -> list[int]:
-        """The best match first: an id, then a token that features fire on, then a part of a label."""
+        """The best match first: an id; a token that features fire on, and selected ones first; a part of a label."""
         if not text:
             raise InputError("--search is empty. Give a token, a part of a label, or an id.")
+        ends = {end for edge in self._selected for end in (edge.source, edge.target)}
         query = text.strip().casefold() or text
 
-        def match(card: FeatureCard) -> tuple[bool, bool, int, bool, int]:
+        def match(card: FeatureCard) -> tuple[bool, bool, bool, int, bool, int]:
             same = [(token.strip().casefold() or token) == query for token, _ in card.top_tokens]
             firings = sum(count for (_, count), found in zip(card.top_tokens, same, strict=True) if found)
             in_label = query in (card.label or "").removesuffix(" (weak)").casefold()
             on_it = firings if in_label and any(same[:3]) else 0
-            return query.removeprefix("#") == str(card.id), any(same[:1]), on_it, in_label, firings
+            return (
+                query.removeprefix("#") == str(card.id),
+                any(same[:1]),
+                on_it > 0 and card.id in ends,
+                on_it,
+                in_label,
+                firings,
+            )
 
         cards = list(map(self.card, range(self.run.manifest.features)))
         found = sorted(((score, card.id) for card in cards if any(score := match(card))), reverse=True)

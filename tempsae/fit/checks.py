@@ -39,6 +39,11 @@ def check_data(job: Job) -> None:
             f"--tau {settings.tau} is not below the length of the longest sequence, {longest}. "
             f"Use --tau {longest - 1} or less, or extract longer sequences."
         )
+    if job.store.site and not (length[job.split.training] > 2).any():
+        raise InputError(
+            "0 pairs of used tokens lie within --tau, so there is no relation to learn: no sequence has more than two "
+            "tokens, and the first is always masked. Use longer documents, or a longer --context."
+        )
     if job.store.site and (length[job.split.held_out] - 1).sum() < 2:
         raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
     if settings.solver == "adam" and not settings.sae:

@@ -44,6 +44,8 @@ def fit_run(job: Job) -> int:
         fitted = _by_ica(job) if job.settings.solver == "ica" else _by_adam(job)
 
     training, held_out = _encode(job, fitted.dictionary.to(job.device))
+    if not any((codes.mask & codes.used_at(lag)).any() for codes in training for lag in range(1, job.settings.tau + 1)):
+        progress.warn("0 pairs of used tokens lie within --tau, since so many are masked. The run has no delayed edge.")
     facts = {"quality": (quality := encoding.quality(held_out, fitted.dictionary))} | fitted.facts
     if job.frozen:  # now, so that a wrong SAE shows before the refit
         _report_fit(quality.explained_variance)

@@ -9,12 +9,14 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import starmap
 from typing import Any
 
 import numba
 import torch
 
+from tempsae import progress
 from tempsae.errors import TempsaeError
 
 # OpenMP's call that runs a function on each thread of a team. PyTorch's Linux builds have loaded it.
@@ -27,7 +29,15 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # nowhere to keep compiled code, as in a read-only container
+        _warn_of_no_cache()
         return numba.njit(**options)(function)
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    progress.warn(
+        "Compiled kernels cannot be kept, so every run compiles them. Set NUMBA_CACHE_DIR to a writable folder."
+    )
 
 
 def spread(function: Callable[..., None], count: int, *arguments: Any, pieces: int = 4) -> None:

@@ -14,8 +14,11 @@ from tempsae.artifacts import folders
 from tempsae.errors import InputError
 from tempsae.launch import place
 from tempsae.pipeline import sweep
+from tempsae.pipeline.finished import remember, without_store
 from tempsae.pipeline.recipe import read_recipe
 from tempsae.registry import COMMANDS, analyses
+from tempsae.runs.folder import Run
+from tempsae.runs.saved import Saved
 from tempsae.settings.recipe import RunSettings
 from tempsae.text.sources import is_local
 
@@ -30,8 +33,10 @@ def run_recipe(settings: RunSettings) -> tuple[Path, list[tuple[dict[str, Any], 
     for index, job in chosen.items():
         if job.values:
             progress.note(f"Point {index} ({len(points) + 1} of {len(chosen)}): {sweep.describe(job.values)}")
-        done: dict[str, Any] = {}
+        done = without_store(job)
         for name, step in job.steps.items():
+            if name in done:
+                continue
             if name == "extract":
                 if step.out not in stores:
                     _check_saes(step, [other.steps for other in chosen.values()])
@@ -39,6 +44,8 @@ def run_recipe(settings: RunSettings) -> tuple[Path, list[tuple[dict[str, Any], 
                 done[name] = stores[step.out]
             elif name == "train" or first_rank:
                 done[name] = _step(name, step)
+                if name == "train" and first_rank:
+                    remember(job, done)
         points.append((job.values, done))
 
     jobs = list(chosen.values())
@@ -87,9 +94,6 @@ def _settings_tell_all(settings: Any) -> bool:
 
 
 def _step(name: str, settings: Any) -> Any:
-    from tempsae.runs.folder import Run
-    from tempsae.runs.saved import Saved
-
     reusable = name in analyses() and _settings_tell_all(settings)
     if reusable and (result := Saved(Run(settings.run), settings.name).repeated(name, settings)) is not None:
         progress.note(f"Skipping {name}, which is already done.")

@@ -134,11 +134,10 @@ def _conflict(steps: dict[str, Any]) -> str | None:
         return f"train.tau {tau} is not below {reader}.context {steps[reader].context}. Lower train.tau."
     if "aggregate" in steps and steps["aggregate"].min_lag > tau:
         return f"aggregate.min_lag {steps['aggregate'].min_lag} is above train.tau {tau}. Lower it."
-    if (
-        "export" in steps
-        and steps["export"].format == "saelens"
-        and (steps["train"].solver == "ica" or not steps["train"].topk)
-    ):
+    dense = steps["train"].solver == "ica" or not steps["train"].topk
+    if "aggregate" in steps and dense and steps["aggregate"].rank == "general":
+        return "aggregate.rank general needs sparse codes. Set it to standardised."
+    if "export" in steps and steps["export"].format == "saelens" and dense:
         return "SAELens cannot hold dense codes. Set export.format to csv or graphml."
     if getattr(steps[reader], "from_array", None) and (textual := {"probe", "intervene"} & set(steps)):
         return f"{min(textual)} needs text, and extract.from_array has none. Leave that step out."

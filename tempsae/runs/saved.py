@@ -4,6 +4,7 @@
 stays on the disk, and is never returned from here. Only `save` writes.
 """
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -41,6 +42,17 @@ class Saved:
             others = suggestion(name, known) if known else "It has no named ones."
             raise InputError(f"{run.path} has no selection {name!r}. {others} `aggregate --name` makes one.")
         return cls(run, name)
+
+    @classmethod
+    def writable(cls, run: Run, name: str | None) -> "Saved":
+        """For an analysis, which is refused now if it could not save."""
+        saved = cls.existing(run, name)
+        if not os.access(saved.folder, os.W_OK):
+            raise InputError(
+                f"{saved.folder} is read-only, and this command saves its result there. Run it on a copy. "
+                "`show`, `trace`, `export` and `report --out` work on the run as it is."
+            )
+        return saved
 
     def _path(self, stem: str) -> Path:
         return files.inside(self.folder, f"{stem}.json")

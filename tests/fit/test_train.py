@@ -175,3 +175,22 @@ def test_weights_and_biases_gets_the_log_offline(tmp_path, array_store, monkeypa
     tempsae.train(array_store, out=tmp_path, wandb="project", **SMALL)
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert json.dumps(read_log(tmp_path)[-1]["reconstruction"]).encode() in record.read_bytes()
+    first = (tmp_path / "wandb.json").read_text()
+    tempsae.train(array_store, out=tmp_path, wandb="project", overwrite=True, **SMALL)
+    assert json.loads(first) in record.name and (tmp_path / "wandb.json").read_text() != first
+
+
+def test_text_with_no_pair_of_used_tokens_is_refused(tmp_path, tiny_model):
+    (tmp_path / "text.jsonl").write_text(json.dumps({"text": " cat dog"}) * 200)
+    with pytest.raises(InputError, match="0 pairs of used tokens lie within --tau"):
+        tempsae.train(model=tiny_model, data=tmp_path / "text.jsonl", out=tmp_path / "run", **SMALL | {"tau": 1})
+
+
+def test_text_whose_every_other_token_is_masked_gets_a_warning(tmp_path, tiny_model):
+    lines = (json.dumps({"text": f" cat {word}{tiny.END} hill{tiny.END}"}) for word in ["dog", "runs"] * 100)
+    (tmp_path / "text.jsonl").write_text("\n".join(lines))
+    with pytest.warns(UserWarning, match="0 pairs of used tokens"):
+        result = tempsae.train(
+            model=tiny_model, data=tmp_path / "text.jsonl", out=tmp_path / "run", **SMALL | {"tau": 1, "tokens": 900}
+        )
+    assert 1e8 < result.peak_memory < 1e11

@@ -56,3 +56,11 @@ def test_no_interrupt_is_lost():
                     threads.spread(visit, 100, visits, -1)
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_nowhere_to_keep_compiled_code_gives_one_warning(monkeypatch):
+    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
+    threads._warn_of_no_cache.cache_clear()
+    with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR") as heard:
+        threads.kernel(visit.py_func), threads.kernel(visit.py_func)
+    assert len(heard) == 1

@@ -1,7 +1,10 @@
 """The order, skipping and sharing of a recipe's steps, with stand-ins for the commands."""
 
+import json
+import shutil
 import threading
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +23,7 @@ SEEDS = "grid.train.seed=[1, 2]"
 def current(monkeypatch):
     """The results that count as saved and current, by step."""
     found = {}
-    monkeypatch.setattr("tempsae.runs.folder.Run", lambda path: SimpleNamespace(path=Path(path)))
+    monkeypatch.setattr("tempsae.pipeline.running.Run", lambda path: SimpleNamespace(path=Path(path)))
     monkeypatch.setattr(Saved, "repeated", lambda _, name, settings: found.get(name))
     return found
 
@@ -52,6 +55,7 @@ def test_steps_are_chained_and_given_the_flags_of_run(calls):
         "aggregate",
         "probe",
         "eval",
+        "intervene",
         "report",
         "export",
     ]
@@ -65,7 +69,7 @@ def test_steps_are_chained_and_given_the_flags_of_run(calls):
 def test_a_current_result_is_returned_and_not_made_again(calls, current):
     current["probe"] = "saved"
     assert tempsae.run("quickstart").points[0].steps["probe"] == "saved"
-    assert names(calls) == ["extract", "train", "aggregate", "eval", "report"]
+    assert names(calls) == ["extract", "train", "aggregate", "eval", "intervene", "report"]
 
 
 def test_streaming_has_no_store(calls):
@@ -111,3 +115,19 @@ def test_later_ranks_only_extract_and_train(calls, monkeypatch):
         monkeypatch.setenv(name, value)
     tempsae.run("quickstart", set=SEEDS)
     assert names(calls) == ["extract", "train", "train"]
+
+
+def test_finished_work_needs_no_store_unless_its_settings_or_text_change(tmp_path, tiny_model, text_file):
+    recipe = {"extract": {"model": str(tiny_model), "data": shutil.copy(text_file, tmp_path), "tokens": 2000}}
+    recipe["train"] = {"latents": 8, "topk": 2, "tau": 2, "tokens": 1000}
+    (tmp_path / "my.yaml").write_text(json.dumps(recipe))
+    run, store = partial(tempsae.run, tmp_path / "my.yaml", out=tmp_path / "out"), tmp_path / "out/store"
+    first = run()
+    shutil.rmtree(store)
+    assert run() == first and not store.exists()
+    with pytest.raises(tempsae.InputError, match="different settings"):
+        run(set="extract.tokens=1500")
+    shutil.rmtree(store)
+    (tmp_path / text_file.name).write_text(text_file.read_text().replace("cat", "dog"))
+    with pytest.raises(tempsae.InputError, match="different settings"):
+        run()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,15 @@ def _restore(trainer: Trainer, path: Path) -> None:
     trainer.restore(int(arrays["step"]), arrays)
 
 
+def _wandb_id(folder: Path, trainer: Trainer) -> str:
+    """New for each training, and kept for resuming. A checkpoint without one was logged by its folder and plan."""
+    if not (path := files.inside(folder, "wandb.json")).exists():
+        files.write_json(
+            path, files.fingerprint([folder.resolve(), asdict(trainer.plan)]) if trainer.step else token_hex(8)
+        )
+    return files.read_record(path, str)
+
+
 @contextmanager
 def _recorder(
     folder: Path, trainer: Trainer, project: str | None, writes: bool
@@ -92,13 +102,12 @@ def _recorder(
     if project:
         import wandb
 
-        identity = files.fingerprint([folder.resolve(), asdict(trainer.plan)])
         quiet = wandb.Settings(silent=True, console="off")
         remote = wandb.init(
             project=project,
             dir=folder,
             name=folder.name,
-            id=identity,
+            id=_wandb_id(folder, trainer),
             resume="allow",
             config=asdict(trainer.plan),
             settings=quiet,
