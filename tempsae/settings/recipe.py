@@ -5,8 +5,6 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
 
-import tempsae_recipes
-
 from tempsae.settings import common
 from tempsae.settings.base import About, Location, Settings
 
@@ -24,5 +22,7 @@ class RunSettings(Settings):
 
 
 def shipped_recipes() -> dict[str, Path]:
+    import tempsae_recipes  # absent from a bare checkout, where all else works
+
     paths = Path(tempsae_recipes.__file__).parent.glob("*.yaml")
     return dict(sorted((path.stem, path) for path in paths))
