@@ -1,0 +1,5 @@
+"""tempsae names this exception whenever it reads text."""
+
+
+class ZstdError(Exception):
+    pass
