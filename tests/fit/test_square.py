@@ -11,6 +11,8 @@ from tempsae.artifacts import capacity
 from tempsae.batch import Batch
 from tempsae.errors import InputError, TempsaeError
 from tempsae.fit.square import ica, lags
+from tempsae.fit.square.entry_prior import EntryPrior
+from tempsae.fit.square.factorisation import factorise
 from tempsae.fit.square.solver import solve
 from tempsae.synthetic import scores
 
@@ -232,3 +234,34 @@ def test_the_starting_state_gives_nothing_away():
     system = replace(system, z=z)
     x = system.observed()
     assert_recovered(system, x, fitted(x))
+
+
+def _estimated_triangle(seed, past, n=64):
+    """A chain M, and least squares' estimate of K for a B whose first columns have an entry or two."""
+    random = np.random.default_rng(seed)
+    b = np.triu(random.normal(0, 0.125, (n, n))) * ((random.random((n, n)) < 0.1) | np.eye(n, dtype=bool))
+    m = 0.5 * np.eye(n, k=-1)
+    spreading = np.linalg.inv(np.eye(n) - m)
+    # The past's features are independent, or the components are, or neither.
+    basis = {"features": np.eye(n) - m, "components": np.eye(n), "neither": np.eye(n) + random.normal(0, 0.05, (n, n))}
+    noise = 0.005 * np.linalg.inv(basis[past])
+    return m, b @ spreading + random.normal(size=(n, n)) @ noise, noise.T @ noise
+
+
+@pytest.mark.parametrize("past", ["features", "components", "neither"])
+def test_faint_columns_attract_no_false_edges(past):
+    """An edge into one adds little but noise, which must not pass for thinning the source's column."""
+    m, lagged, error = _estimated_triangle(5, past)
+    found = factorise(lagged[None], error[None], 0.0).instantaneous
+    assert np.array_equal(found != 0, m != 0)
+
+
+def test_the_prior_on_entries_is_learned_and_calibrated():
+    random = np.random.default_rng(0)
+    entries = random.normal(size=50_000) * random.choice([0, 0.03, 1], 50_000, p=[0.6, 0.3, 0.1])
+    estimates, error = entries + random.normal(0, 0.01, 50_000), np.array(1e-4)
+    prior = EntryPrior.learned(estimates, error)
+    mean, variance = prior.denoised(estimates, error)
+    assert prior.shares[0] == pytest.approx(0.6, abs=0.1)
+    assert variance.mean() == pytest.approx(np.mean((mean - entries) ** 2), rel=0.05)
+    assert variance.mean() < 0.7 * error

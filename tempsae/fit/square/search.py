@@ -82,6 +82,7 @@ def search(evidence: Evidence, guess: np.ndarray) -> Graph:
     for stage, toll in enumerate(_TOLLS):
         if stage and evidence.n >= ENOUGH:
             graph.learn()
+        evidence.learn_entries(graph.columns)
         evidence.toll = toll
         _settle(graph, f"Graph search {stage + 1} of {len(_TOLLS)}")
     return graph
@@ -176,17 +177,13 @@ def _try_reversing(graph: Graph, source: int, target: int) -> None:
     others = tuple(t for t in old[source].targets if t != target)
     if evidence.silent[source] or graph.upstream(target).intersection(others):
         return
-
-    def total() -> float:
-        return graph.total() + evidence.coupling({feature: graph.columns[feature] for feature in old})
-
-    cost = total()
+    cost = graph.total()
     inherited = tuple({*others, *old[target].targets})[:MOST_TARGETS]
     graph.put(source, evidence.fit(source, [inherited])[0])
     graph.put(target, evidence.fit(target, [(source, *others)])[0])
-    if total() < cost + _SLACK:
+    if graph.total() < cost + _SLACK:
         _improve(graph, source)
         _improve(graph, target)
-    if total() >= cost - _GAIN:
+    if graph.total() >= cost - _GAIN:
         for feature, column in old.items():
             graph.put(feature, column)
