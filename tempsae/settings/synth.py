@@ -58,6 +58,7 @@ class SynthSettings(Settings):
         float | None, About("Adam's L1 weight on B. By default 1e-8 at --dim 3, and else 1e-5.", least=0)
     ] = None
     l1_m: Annotated[float, About("Adam's L1 weight on M.", least=0)] = 1e-3
+    device: Annotated[str, About("cpu, cuda or cuda:N. A seed gives the same world on each.", incidental=True)] = "cpu"
     out: Annotated[
         Location | None,
         About("Save a run there, with the truth and a picture. By default nothing is saved.", incidental=True),

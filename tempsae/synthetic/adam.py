@@ -25,14 +25,15 @@ _WEIGHT_DECAY = 6e-4
 _PRUNED = 0.05
 
 
-def train(batches: Iterator[Tensor], settings: SynthSettings) -> SquareFit:
+def train(batches: Iterator[Tensor], settings: SynthSettings, device: torch.device) -> SquareFit:
     """One step on each batch of observations [sequences, positions, d]."""
     d, lags = settings.dim, settings.lags
     lr, l1_b = (8e-3, 1e-8) if settings.fixed() else (1e-3, 1e-5)
     l1_b = l1_b if settings.l1_b is None else settings.l1_b
     reduce = torch.sum if settings.fixed() else torch.mean
     generator = torch.Generator().manual_seed(settings.seed)
-    a, b, m = (torch.randn(shape, generator=generator).requires_grad_() for shape in ((d, d), (lags, d, d), (d, d)))
+    shapes = (d, d), (lags, d, d), (d, d)
+    a, b, m = (torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes)
     optimiser = torch.optim.Adam([a, b, m], lr=settings.lr or lr, weight_decay=_WEIGHT_DECAY)
     for step, x in zip(range(1, settings.steps + 1), batches, strict=False):
         noise = _noise(x, a, b, m.tril(-1))
@@ -45,14 +46,14 @@ def train(batches: Iterator[Tensor], settings: SynthSettings) -> SquareFit:
         if step % 100 == 0 or step == settings.steps:
             progress.step("Adam", step, settings.steps, f"loss {loss.item():.4g}")
     scale = noise.detach().flatten(0, 1).square().mean(0).sqrt().clamp(min=1e-12)
-    return _in_units(scale, a.detach(), b.detach(), m.detach().tril(-1))
+    return _in_units(*(x.detach().cpu() for x in (scale, a, b, m.tril(-1))))
 
 
 def _noise(x: Tensor, a: Tensor, b: Tensor, m: Tensor) -> Tensor:
     """e at each position that has all its lags. The matrices are combined first, which saves work."""
     lags, d, _ = b.shape
     unmixing = torch.linalg.inv_ex(a).inverse
-    weights = torch.cat([*(-b @ unmixing).flip(0), (torch.eye(d) - m) @ unmixing], dim=1)
+    weights = torch.cat([*(-b @ unmixing).flip(0), (torch.eye(d, device=m.device) - m) @ unmixing], dim=1)
     return x.unfold(1, lags + 1, 1).mT.flatten(2) @ weights.T
 
 

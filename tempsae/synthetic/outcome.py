@@ -35,7 +35,8 @@ class Outcome:
         """The scores are written last, and so stand for all of it."""
         from tempsae.synthetic.picture import draw
 
-        truth, estimate, figures = self.truth, self.estimate, self.figures
+        truth, estimate = ({key: x.cpu() for key, x in arrays.items()} for arrays in (self.truth, self.estimate))
+        figures = self.figures
         for name, arrays in (("truth", truth), ("estimate", estimate)):
             files.write_arrays(folder / f"{name}.safetensors", {key: x.numpy() for key, x in arrays.items()})
         without_m = f" ({figures.mcc_without_m:.3f} with M = 0)" if figures.mcc_without_m else ""

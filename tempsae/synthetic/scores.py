@@ -40,7 +40,8 @@ def match(truth: Tensor, estimate: Tensor) -> Match:
     truth, estimate = truth - truth.mean(0), estimate - estimate.mean(0)
     true_size, size = (x.square().sum(0).sqrt().clamp(min=1e-20) for x in (truth, estimate))
     correlation = (estimate / size).T @ (truth / true_size)
-    index = torch.from_numpy(linear_sum_assignment(correlation.T.abs().numpy(), maximize=True)[1])
+    pairing = linear_sum_assignment(correlation.T.abs().cpu().numpy(), maximize=True)[1]
+    index = torch.from_numpy(pairing).to(truth.device)
     sign = torch.where(correlation[index].diagonal() < 0, -1.0, 1.0)
     return Match(index, sign * size[index] / true_size, sign[:, None] * correlation[index])
 

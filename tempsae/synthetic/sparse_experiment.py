@@ -28,7 +28,7 @@ _FRESH_SEQUENCES = 512
 _PRESENT = 0.2  # the lasso leaves faint entries beside the planted ones, which are 0.55 and more
 
 
-def solve(settings: SynthSettings, folder: Path, identity: dict[str, Any]) -> Outcome:
+def solve(settings: SynthSettings, device: torch.device, folder: Path, identity: dict[str, Any]) -> Outcome:
     """Train a run in `folder` on the observations alone."""
     started, n = time.perf_counter(), 2 * settings.dim
     sequences = math.ceil((settings.samples or _TOKENS_PER_DIMENSION * settings.dim) / POSITIONS)
@@ -40,14 +40,14 @@ def solve(settings: SynthSettings, folder: Path, identity: dict[str, Any]) -> Ou
         np.save(array, world.codes(sequences, generator) @ world.directions)
         ArrayFile(array).write(store, overwrite=False)
         training = TrainSettings(store, latents=n, topk=min(_TOPK, n), tau=TAU, seed=settings.seed)
-        checks.check_data(job := Job(training, Store(store), settings.dim, n, identity, folder))
+        checks.check_data(job := Job(training, Store(store), settings.dim, n, identity, folder, device))
         fit_run(job)
 
-    model, directions = Run(folder).model(), torch.from_numpy(world.directions)
-    z = torch.from_numpy(world.codes(_FRESH_SEQUENCES, generator)).flatten(0, 1)
-    match = scores.match(z, model.encode(z @ directions))
-    found = match.relation(torch.stack([model.relations.matrix(lag) for lag in range(TAU + 1)]))
-    truth, present = world.matrices(), found * (found.abs() > _PRESENT)
+    model, directions = Run(folder).model(), torch.from_numpy(world.directions).to(device)
+    z = torch.from_numpy(world.codes(_FRESH_SEQUENCES, generator)).flatten(0, 1).to(device)
+    match = scores.match(z, model.dictionary.to(device).encode(z @ directions))
+    found = match.relation(torch.stack([model.relations.matrix(lag) for lag in range(TAU + 1)]).to(device))
+    truth, present = world.matrices().to(device), found * (found.abs() > _PRESENT)
     # The direction of M is assumed from counts here, so a pair is right whichever way it runs.
     true_m, m = truth[0] + truth[0].T, present[0] + present[0].T
     figures = Figures(
@@ -60,6 +60,6 @@ def solve(settings: SynthSettings, folder: Path, identity: dict[str, Any]) -> Ou
         samples=sequences * POSITIONS,
         seconds=time.perf_counter() - started,
     )
-    mixing = model.dictionary.weights["W_dec"].T
+    mixing = model.dictionary.weights["W_dec"].T.to(device)
     planted = {"A": directions.T, "B": truth[1:], "M": truth[0]}
     return Outcome(figures, planted, match.estimate(mixing, found[1:], found[0]), [])

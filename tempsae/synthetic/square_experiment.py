@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.artifacts import capacity
 from tempsae.batch import Batch
 from tempsae.errors import InputError
@@ -41,9 +41,10 @@ def default_samples(dim: int) -> int:
 
 
 def solve(world: World, settings: SynthSettings, folder: Path | None, identity: dict[str, Any]) -> Outcome:
-    """Also saves the answer as a run, if given a folder."""
+    """On the world's device. Also saves the answer as a run, if given a folder."""
     started = time.perf_counter()
-    fit, samples = _by_ica(world, settings) if settings.solver == "ica" else _by_adam(world, settings)
+    solved, samples = _by_ica(world, settings) if settings.solver == "ica" else _by_adam(world, settings)
+    fit = solved.to(world.device)
     z = torch.cat(list(world.states(_FRESH_SAMPLES, (settings.seed, _FRESH))))
     fresh = world.observe(z)
     # The starting states are not the system's work, so they are not scored.
@@ -63,7 +64,9 @@ def solve(world: World, settings: SynthSettings, folder: Path | None, identity: 
     if folder:
         from tempsae.fit.square.as_model import save_square_run
 
-        save_square_run(folder, fit, Batch.of_array(fresh[: math.ceil(_SAVED_SAMPLES / world.steps)]), identity)
+        save_square_run(
+            folder, solved, Batch.of_array(fresh[: math.ceil(_SAVED_SAMPLES / world.steps)].cpu()), identity
+        )
     known = {"A": world.mixing, "offset": world.offset, "B": world.lagged, "M": world.instantaneous}
     return Outcome(figures, known, match.estimate(fit.mixing, b, m), fit.doubts)
 
@@ -75,11 +78,13 @@ def _by_ica(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:
         raise InputError(f"--dim {settings.dim} needs at least {needed:,} samples, not {samples:,}. Raise --samples.")
 
     def drawn() -> Iterator[Batch]:
-        return (Batch.of_array(world.observe(z)) for z in world.states(samples, (settings.seed, _TRAINING)))
+        for z in world.states(samples, (settings.seed, _TRAINING)):
+            yield Batch.of_array(world.observe(z)).to(world.device)
 
     # The solver reads the samples twice. Where they are too many to keep, they are drawn again.
     kept: list[Batch] = []
-    if sequences * world.length * (4 * settings.dim + 25) <= min(_CACHE_BYTES, capacity.memory() / 4):
+    memory = devices.memory(world.device) or capacity.memory()
+    if sequences * world.length * (4 * settings.dim + 25) <= min(_CACHE_BYTES, memory / 4):
         for batch in drawn():
             kept.append(batch)
             progress.step("Sampling", sum(map(len, kept)) // world.length, sequences)
@@ -88,7 +93,7 @@ def _by_ica(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:
         tau=settings.lags,
         latents=settings.dim,
         seed=settings.seed,
-        device=torch.device("cpu"),
+        device=world.device,
     )
     return fit, samples
 
@@ -96,4 +101,4 @@ def _by_ica(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:
 def _by_adam(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:
     samples = settings.steps * math.ceil(adam.BATCH / world.steps) * world.steps
     states = world.states(samples, (settings.seed, _TRAINING), adam.BATCH)
-    return adam.train(map(world.observe, states), settings), samples
+    return adam.train(map(world.observe, states), settings, world.device), samples

@@ -4,17 +4,20 @@
     z_t = sum_l B_l z_{t-l} + M z_t + e_t        entry [i, j] is source j -> target i
 
 A sequence is either the paper's (uniform starting states, then one step) or a long stationary one.
+Every random number is drawn on the host, so a seed gives the same world and samples on any device.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tempsae import devices
 from tempsae.errors import InputError
 from tempsae.kernels.matmul import chunk_rows, product
 from tempsae.settings.synth import SynthSettings
@@ -41,6 +44,14 @@ class World:
         """The samples in a sequence: positions that have all their lags."""
         return self.length - len(self.lagged)
 
+    @property
+    def device(self) -> torch.device:
+        return self.mixing.device
+
+    def to(self, device: torch.device) -> Self:
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **moved)
+
     def observe(self, z: Tensor) -> Tensor:
         return product(z.flatten(0, -2), self.mixing.T).add_(self.offset).view(z.shape)
 
@@ -48,7 +59,7 @@ class World:
         """At least `samples` samples of z, as arrays [sequences, length, d] of `group` samples or so."""
         random = np.random.default_rng(seed)
         lags, d, _ = self.lagged.shape
-        spreading = torch.linalg.inv(torch.eye(d) - self.instantaneous)
+        spreading = torch.linalg.inv(torch.eye(d, device=self.device) - self.instantaneous)
         # Weights that decay along a chain become denormal numbers, which slow a product down many times.
         spreading[spreading.abs() < 1e-12] = 0
         step = torch.cat([*(spreading @ self.lagged).flip(0), spreading], dim=1).T.contiguous()
@@ -57,9 +68,9 @@ class World:
         while remaining:
             count = min(remaining, size)
             remaining -= count
-            z = torch.empty(count, self.burn_in + self.length, d)
-            z[:, :lags] = torch.from_numpy(random.random((count, lags, d), dtype=np.float32))
-            z[:, lags:] = _noise(self.noise, (count, z.shape[1] - lags, d), random)
+            z = torch.empty(count, self.burn_in + self.length, d, device=self.device)
+            z[:, :lags] = _sent(random.random((count, lags, d), dtype=np.float32), self.device)
+            z[:, lags:] = _noise(self.noise, (count, z.shape[1] - lags, d), random, self.device)
             for t in range(lags, z.shape[1]):
                 z[:, t] = product(z[:, t - lags : t + 1].flatten(1), step)
             yield z[:, self.burn_in :]
@@ -120,10 +131,14 @@ def _burn_in(b: np.ndarray, m: np.ndarray) -> int:
     return lags + math.ceil(math.log(0.01) / math.log(max(radius, 0.5)))
 
 
-def _noise(kind: str, shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
+def _noise(kind: str, shape: tuple[int, ...], random: np.random.Generator, device: torch.device) -> Tensor:
     if kind == "gaussian":
-        return torch.from_numpy(random.standard_normal(shape, dtype=np.float32))
+        return _sent(random.standard_normal(shape, dtype=np.float32), device)
     if kind == "student":
-        return torch.from_numpy(random.standard_t(_DEGREES, shape)).float()
-    uniform = torch.from_numpy(random.random(shape, dtype=np.float32)).sub_(0.5).add_(2**-25).mul_(2)
+        return _sent(random.standard_t(_DEGREES, shape), device)
+    uniform = _sent(random.random(shape, dtype=np.float32), device).sub_(0.5).add_(2**-25).mul_(2)
     return uniform.mul_(2) if kind == "uniform" else uniform.abs().log_().copysign_(uniform)
+
+
+def _sent(drawn: np.ndarray, device: torch.device) -> Tensor:
+    return devices.send(torch.from_numpy(drawn).float(), device)

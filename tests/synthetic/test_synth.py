@@ -76,6 +76,11 @@ def test_out_holds_an_ordinary_run(tmp_path, monkeypatch):
         tempsae.synth(**options, seed=1)
 
 
+def test_the_device_is_the_cpu_unless_named_and_no_part_of_the_identity():
+    assert SynthSettings().device == "cpu"
+    assert SynthSettings(device="cuda").essential() == SynthSettings().essential()
+
+
 def test_adam_learns_and_has_no_default_gate():
     before, after = (tempsae.synth(dim=3, solver="adam", steps=steps) for steps in (1, 1000))
     assert after.mcc > before.mcc
@@ -92,6 +97,7 @@ def test_adam_learns_and_has_no_default_gate():
         ({"steps": 10}, r"--steps would have no effect"),
         ({"solver": "adam", "samples": 10}, r"--samples would have no effect"),
         ({"dim": 3, "graph": "random"}, r"--graph would have no effect"),
+        ({"device": "gpu"}, r"--device must be"),
         ({"world": "sparse", "noise": "student"}, r"--noise would have no effect"),
     ],
 )
@@ -130,3 +136,9 @@ def test_the_documented_worlds(options, mcc, m_f1, b_f1, seed):
     assert result.mcc >= mcc
     assert result.m_f1 >= m_f1
     assert result.b_f1 >= b_f1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(7001, 7011))
+def test_the_hardest_world(seed):
+    assert tempsae.synth(dim=64, delayed="triangle", seed=seed).mcc >= 0.99

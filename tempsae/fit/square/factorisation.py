@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy.special import erfc
 
+from tempsae.devices import CPU
 from tempsae.fit.square.evidence import Evidence
 from tempsae.fit.square.relaxation import relax
 from tempsae.fit.square.search import Graph, margin, search
@@ -22,8 +24,11 @@ class Factors:
     doubts: list[str]
 
 
-def factorise(lagged: np.ndarray, error: np.ndarray, rotation_variance: float) -> Factors:
-    """`error` [tau, n, n] is the covariance of a row of each K_l that least squares alone leaves."""
+def factorise(lagged: np.ndarray, error: np.ndarray, rotation_variance: float, device: torch.device = CPU) -> Factors:
+    """`error` [tau, n, n] is the covariance of a row of each K_l that least squares alone leaves.
+
+    The first guess is made on the device. The search is a long series of small steps, and stays on the host.
+    """
     tau, n, _ = lagged.shape
     identity = np.eye(n)
     # An error E in the rotation adds E K - K E to K.
@@ -37,7 +42,8 @@ def factorise(lagged: np.ndarray, error: np.ndarray, rotation_variance: float) -
     evidence = Evidence(lagged[live], error[live])
     noise = evidence.noise.mean(0)
     stacked = (lagged[live] / noise[:, None, None]).reshape(-1, n)
-    graph = search(evidence, relax(stacked, (evidence.noise / noise).mean(1)))
+    guess = relax(*(torch.from_numpy(x).float().to(device) for x in (stacked, (evidence.noise / noise).mean(1))))
+    graph = search(evidence, guess.cpu().numpy())
     m = graph.matrix()
     b = np.zeros_like(lagged)
     for lag in live:

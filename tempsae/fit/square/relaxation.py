@@ -7,35 +7,38 @@ when a column is sparse. The determinant is 1 for an acyclic M, and stops two co
 the same sparse vector. That is what orients the edges, which regressing one column at a time cannot do.
 """
 
-import numpy as np
+import math
+
+import torch
+from torch import Tensor
 
 from tempsae import progress
+from tempsae.kernels.matmul import product
 
 _STEPS = 300
 _RATE = 0.05
 _PENALTY = 0.5
 
 
-def relax(stacked: np.ndarray, noise: np.ndarray) -> np.ndarray:
+def relax(stacked: Tensor, noise: Tensor) -> Tensor:
     """A nearly sparse M [n, n], which may have cycles."""
     rows, n = stacked.shape
-    stacked = stacked.astype(np.float32)
-    smoothing = (noise**2).astype(np.float32)
-    penalty = np.float32(_PENALTY * np.sqrt(np.log(n) / rows))
-    identity = np.eye(n, dtype=np.float32)
-    m, momentum = np.zeros_like(identity), np.zeros_like(identity)
+    smoothing = noise.square()
+    penalty = _PENALTY * math.sqrt(math.log(n) / rows)
+    identity = torch.eye(n, device=stacked.device)
+    m, momentum = torch.zeros_like(identity), torch.zeros_like(identity)
     for step in range(_STEPS):
-        b = stacked @ (identity - m)
-        size = np.sqrt(b * b + smoothing)
+        b = product(stacked, identity - m)
+        size = (b * b + smoothing).sqrt()
         weight = 1 / size / size.sum(0)
-        gradient = np.linalg.inv(identity - m).T - stacked.T @ (b * weight)
-        momentum += 0.2 * (gradient.clip(-2, 2) - momentum)
+        gradient = torch.linalg.inv(identity - m).T - product(stacked.T, b * weight)
+        momentum += 0.2 * (gradient.clamp(-2, 2) - momentum)
         if step % 10 == 0:
-            curvature = (stacked**2).T @ weight
+            curvature = product(stacked.square().T, weight)
         # A nearly empty column makes the loss so steep that a common step would overshoot.
-        rate = min(1.0, 2 * (1 - step / _STEPS)) / np.maximum(1 / _RATE, curvature)
+        rate = min(1.0, 2 * (1 - step / _STEPS)) / curvature.clamp(min=1 / _RATE)
         m -= rate * momentum
-        m -= np.clip(m, -rate * penalty, rate * penalty)
-        np.fill_diagonal(m, 0)
+        m -= m.clamp(-rate * penalty, rate * penalty)
+        m.fill_diagonal_(0)
         progress.step("Sparse factorisation", step + 1, _STEPS)
     return m

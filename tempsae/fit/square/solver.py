@@ -12,7 +12,8 @@ Each feature is scaled so that its noise e has unit variance, and signed so that
 column of A is positive.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ _DEPENDENT = 0.05
 
 @dataclass(frozen=True)
 class SquareFit:
-    """Float32 tensors on the CPU, for d dimensions and n features."""
+    """Float32 tensors, for d dimensions and n features. A solver returns them on the CPU."""
 
     mean: Tensor  # [d]
     unmixing: Tensor  # [n, d]: z = (x - mean) @ unmixing.T
@@ -42,6 +43,10 @@ class SquareFit:
     order: Tensor  # [n] int64: the features, each source of M before its targets
     unmixing_without_m: Tensor  # [n, d]: what ICA alone gives, which is the solution with M = 0
     doubts: list[str]  # reasons to distrust part of the answer, as sentences
+
+    def to(self, device: torch.device) -> Self:
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **moved)
 
 
 def samples_needed(latents: int, tau: int) -> int:
@@ -86,6 +91,7 @@ def solve(batches: lags.Batches, *, tau: int, latents: int, seed: int, device: t
         (separation.rotation @ regression.lagged @ separation.rotation.T).cpu().numpy(),
         (separation.rotation @ regression.error @ separation.rotation.T).cpu().numpy(),
         separation.variance,
+        device,
     )
     m = torch.from_numpy(factors.instantaneous)
     components = components.cpu()
