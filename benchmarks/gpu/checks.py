@@ -96,6 +96,12 @@ def intervene(setting: Setting) -> list[Difference]:
     return [_relative("effects of patching", effects[0], effects[1], 0.02)]
 
 
+def synth(setting: Setting) -> list[Difference]:
+    """The square solver, on the paper's fixed system, where it should find every edge."""
+    device, cpu = (tempsae.synth(dim=3, samples=1_000_000, device=name) for name in (setting.device, "cpu"))
+    return [_relative("MCC", device.mcc, cpu.mcc, 0.005), Difference("1 - F1 of M", 1 - device.m_f1, 0)]
+
+
 def report(setting: Setting) -> str:
     return f"{tempsae.report(setting.folder / 'reference').path.stat().st_size:,} bytes, written on the host"
 

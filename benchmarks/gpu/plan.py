@@ -22,6 +22,7 @@ def jobs() -> list[Job]:
         Job("check eval", checks.evaluate, "reference"),
         Job("check splicing", checks.splice, "reference", needs="nnsight"),
         Job("check intervene", checks.intervene, "reference", needs="nnsight"),
+        Job("check synth", checks.synth, MACHINE),
         Job("report", checks.report, "reference"),
         Job("tests/test_cuda.py", suite.cuda_tests, MACHINE),
         Job(store, timings.extract, "model"),
@@ -30,6 +31,7 @@ def jobs() -> list[Job]:
         Job("time aggregate", timings.aggregate, "time refit"),
         Job("time probe", timings.probe, "time refit"),
         Job("time eval", timings.evaluate, "time refit"),
+        Job("time synth", timings.synth, MACHINE),
     ]
 
 

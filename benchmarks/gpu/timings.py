@@ -74,6 +74,12 @@ def evaluate(setting: Setting) -> Speed:
     return _timed(setting, _refitted(setting), lambda: tempsae.evaluate(run, splice_tokens=0, device=setting.device))
 
 
+def synth(setting: Setting) -> Speed:
+    """Sampling and the square solver. A sample counts as a token."""
+    dim, samples = 3 if setting.tiny else 64, setting.scaled(1_000_000, least=50_000)
+    return _timed(setting, samples, lambda: tempsae.synth(dim=dim, samples=samples, device=setting.device))
+
+
 def _stored(setting: Setting) -> int:
     return setting.scaled(1 << 20, least=8192) // 512 * 512  # so that a quarter of it is whole documents
 
