@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,9 +58,31 @@ def working_bytes(device: torch.device) -> int:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """From the CPU to a GPU it goes through pinned memory, so the host does not wait."""
-    if tensor.is_cpu and device.type != "cpu":
+    if tensor.is_cpu and device.type not in ("cpu", "mps"):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Empty host memory, from any thread, that can travel to or from the device with no further copy."""
+    if device.type != "cuda":
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    with torch.cuda.device(device):  # or pinning would open a context on the first GPU
+        return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=True)
+
+
+def fetch_later(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, np.ndarray]]:
+    """Start to copy these tensors, as they are now, to the host. Call the result, in any thread, to wait for them."""
+    copies = {name: buffer(one.shape, one.dtype, one.device).copy_(one.detach(), True) for name, one in tensors.items()}
+    gpus = {one.device for one in tensors.values() if one.is_cuda}
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+    def arrived() -> dict[str, np.ndarray]:
+        for event in events:
+            event.synchronize()
+        return {name: copy.numpy() for name, copy in copies.items()}
+
+    return arrived
 
 
 def autocast(device: torch.device) -> AbstractContextManager[Any]:

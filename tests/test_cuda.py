@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -11,14 +12,16 @@ import torch
 
 import tempsae
 from tempsae import devices
-from tempsae.fit.joint import loop
+from tempsae.fit.joint import active_set, recycling
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
+from tempsae.fit.joint.sample import Sample
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.fit.refit import moments
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.kernels import lag_sums
+from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE
 from tempsae.settings.training import TrainSettings
 from tempsae.store.split import split
@@ -74,15 +77,45 @@ def on_both(command, folder, *arguments, **options):
 
 
 @pytest.mark.parametrize("changes", [{}, {"alpha": 0}, {"topk": 0}])
-def test_a_step_never_waits(gpu, array_store, changes):
-    store = tempsae.open_store(array_store)
-    plan = Plan.of(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
-    trainer = Trainer(plan, store.width, loader := Loader(store, split(store).training, plan, gpu, ALONE), gpu, ALONE)
-    next(trainer.run())
+def test_no_step_waits_and_nor_does_the_work_between_them(gpu, array_store, monkeypatch, changes):
+    monkeypatch.setattr("tempsae.fit.joint.trainer._SETTLING_STEPS", 0)
+    trainer = trainer_on(gpu, array_store, **changes)
+    steps = trainer.run()
+    next(steps)
+    trainer.step = 30
     with never_waiting():
-        terms = trainer.take_step(next(loader.batches(1)))
-    assert terms.reconstruction.isfinite()
+        terms = [next(steps) for _ in range(4)]  # past a refresh and a recycling, at step 32
+    assert terms[-1].reconstruction.isfinite()
     assert {tensor.dtype for tensor in trainer.state().values() if tensor.is_floating_point()} == {torch.float32}
+
+
+def trainer_on(device, path, **changes):
+    store = tempsae.open_store(path)
+    plan = Plan.of(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
+    return Trainer(plan, store.width, Loader(store, split(store).training, plan, device, ALONE), device, ALONE)
+
+
+@torch.no_grad()
+def test_recycling_and_the_active_set_match(gpu, array_store, monkeypatch):
+    monkeypatch.setattr(devices, "working_bytes", lambda _: 0)
+    monkeypatch.setattr("tempsae.fit.joint.sample._CACHED_BYTES", 6000)  # several blocks
+    trainer = trainer_on(devices.CPU, array_store)
+    with torch.enable_grad():
+        list(trainer.run())
+    model, store = trainer.model, tempsae.open_store(array_store)
+    busiest = Sample.of(model, [batch := store.read(np.arange(60))]).order().argmax()
+    model.W_enc[0], model.W_dec[0], model.b_enc[0] = 0.9 * model.W_enc[busiest], model.W_dec[busiest], 0
+    here, dead = Sample.of(model, [batch]), torch.arange(32) >= 30
+    there = Sample(32, here.batch.to(gpu), here.indices.to(gpu), here.z.to(gpu))
+    moved = deepcopy(model).to(gpu)
+    counts = (torch.cat([counts.cpu() for _, counts in sample.lag_counts(9)]) for sample in (here, there))
+    assert torch.equal(*counts) and torch.equal(active_set.choose_active_set(moved, there)[0].cpu(), here.order())
+    assert np.array_equal(here.order(), Usage.of([here.codes], 32).order())
+    cpu, cuda = (
+        recycling.recycle(one, sample, dead.to(sample.z.device), torch.Generator().manual_seed(0)).cpu()
+        for one, sample in ((model, here), (moved, there))
+    )
+    assert cpu[0] and cpu[30:].all() and not cpu.all() and torch.equal(cpu, cuda)
 
 
 def test_a_batch_arrives_without_a_wait(gpu, text_store):
@@ -113,14 +146,15 @@ def test_training_reaches_the_same_quality(gpu, tmp_path, array_store, changes):
 
 def test_a_stream_is_interrupted_and_resumes(gpu, tmp_path, tiny_model, text_file, monkeypatch):
     options = SMALL | {"model": tiny_model, "data": text_file, "context": 32, "tokens": 4000, "checkpoint_every": 5}
-    save = loop._save
+    take_step = Trainer.take_step
 
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
+    def stop_at_seven(self, batch):
+        if self.step == 7:
+            raise KeyboardInterrupt
+        return take_step(self, batch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_save", save_and_stop)
+        patch.setattr(Trainer, "take_step", stop_at_seven)
         tempsae.train(out=tmp_path / "cuda", device="cuda", **options)
     cpu, cuda = on_both(tempsae.train, tmp_path, **options)
     assert cuda.resumed_from_step == 5

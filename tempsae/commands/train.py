@@ -45,9 +45,11 @@ def train(settings: TrainSettings) -> TrainResult:
     job = Job.open(settings)
     folder, ranks = job.folder, job.ranks
     checks.check_shape(job)
-    if not job.streams and (settings.overwrite or not folders.finished(folder, folders.RUN)):
-        checks.check_data(job)
     with ExitStack() as held:
+        if not job.streams and (settings.overwrite or not folders.finished(folder, folders.RUN)):
+            if not (settings.overwrite and folder.exists()):  # a run is replaced only for a store known to be whole
+                held.enter_context(job.store.checking())
+            checks.check_data(job)
         if ranks.leads:
             held.enter_context(folders.claimed(folder, folders.RUN, job.identity, settings.overwrite))
             job.store_text()

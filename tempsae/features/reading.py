@@ -37,7 +37,7 @@ def from_store(run: Run, store: Store, prompts: int, device: torch.device) -> It
     if store.manifest.settings["data"] == run.manifest.data:
         progress.warn(_SEEN)
     chosen = store.grouped(np.arange(len(store))[:prompts], devices.batch_tokens(device))
-    return _encoded(run, (store.read(group, device) for group in chosen), device)
+    return _encoded(run, store.batches(chosen, device), device)
 
 
 def from_text(run: Run, text: Text, prompts: int, model: LanguageModel) -> Iterator[Codes]:

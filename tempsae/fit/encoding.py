@@ -9,6 +9,7 @@ from torch.nn.functional import embedding_bag
 
 from tempsae import devices, progress
 from tempsae.artifacts import files
+from tempsae.background import Behind
 from tempsae.batch import Batch
 from tempsae.codes import CodeFiles, Codes
 from tempsae.errors import InputError
@@ -24,7 +25,11 @@ _CHUNK_ENTRIES = 5_000_000
 
 
 def write_chunk(path: Path, dictionary: Dictionary, batches: Iterable[Batch], scored: bool) -> None:
-    """With `scored`, the file also keeps the sums that `quality` needs."""
+    files.write_arrays(path, _encoded(dictionary, batches, scored))
+
+
+def _encoded(dictionary: Dictionary, batches: Iterable[Batch], scored: bool) -> dict[str, np.ndarray]:
+    """A code file's arrays. With `scored`, they include the sums that `quality` needs."""
     pieces = []
     sums = torch.zeros(2, dictionary.width + 3, dtype=torch.float64, device=dictionary.device)
     for batch in batches:
@@ -37,7 +42,7 @@ def write_chunk(path: Path, dictionary: Dictionary, batches: Iterable[Batch], sc
             squares = torch.stack([(x - decoded).square().sum(1), x.square().sum(1), torch.ones_like(x[:, 0])], 1)
             terms = torch.cat([squares, x], 1).double()
             sums += torch.stack([terms[batch.mask].sum(0), terms.sum(0)])
-    files.write_arrays(path, Codes.joined(pieces).arrays() | ({"sums": sums.cpu().numpy()} if scored else {}))
+    return Codes.joined(pieces).arrays() | ({"sums": sums.cpu().numpy()} if scored else {})
 
 
 def write_codes(
@@ -48,12 +53,14 @@ def write_codes(
     paths = [folder / codes_name(part, number) for number in range(len(chunks))]
     batch_tokens = devices.batch_tokens(dictionary.device)
     total, done = int(store.index.length[ids].sum()), 0
-    for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
-        if number % ranks.size == ranks.rank and not path.exists():
-            batches = (store.read(group, dictionary.device) for group in store.grouped(chunk, batch_tokens))
-            write_chunk(path, dictionary, batches, part == "held-out" and not dictionary.transcodes)
-        done += int(store.index.length[chunk].sum())
-        progress.step(f"Encoding {part} tokens", done, total)
+    scored = part == "held-out" and not dictionary.transcodes
+    with Behind() as behind:
+        for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
+            if number % ranks.size == ranks.rank and not path.exists():
+                batches = store.batches(store.grouped(chunk, batch_tokens), dictionary.device)
+                behind.submit(files.write_arrays, path, _encoded(dictionary, batches, scored))
+            done += int(store.index.length[chunk].sum())
+            progress.step(f"Encoding {part} tokens", done, total)
     ranks.wait()
     return CodeFiles(paths, dictionary.features)
 

@@ -42,6 +42,7 @@ def fit_run(job: Job) -> int:
         fitted = _Fitted(job.frozen, job.about_sae)
     else:
         fitted = _by_ica(job) if job.settings.solver == "ica" else _by_adam(job)
+    job.store.check()
 
     training, held_out = _encode(job, fitted.dictionary.to(job.device))
     if not any((codes.mask & codes.used_at(lag)).any() for codes in training for lag in range(1, job.settings.tau + 1)):
@@ -74,7 +75,7 @@ def _by_adam(job: Job) -> _Fitted:
         progress.warn("A step takes at least one whole sequence, so longer ones repeat. Raise --batch-size.")
     loader = Loader(job.store, job.split.training, plan, job.device, job.ranks)
     trainer = Trainer(plan, job.width, loader, job.device, job.ranks)
-    resumed, rate = run_stage1(trainer, job.folder, job.ranks, settings.checkpoint_every, settings.wandb)
+    resumed, rate = run_stage1(trainer, job.store, job.folder, job.ranks, settings.checkpoint_every, settings.wandb)
     model = trainer.model
     facts = {"plan": asdict(plan), "steps": plan.steps, "tokens": plan.tokens, "tokens_per_second": rate}
     if settings.refit:
@@ -91,7 +92,7 @@ def _by_ica(job: Job) -> _Fitted:
     ids = first_tokens(store, job.split.training, settings.tokens or store.tokens)
     groups = store.grouped(ids, max(1024, (1 << 22) // store.width))
     options: dict[str, Any] = {"tau": settings.tau, "latents": job.latents, "seed": settings.seed, "device": job.device}
-    fit = solve(lambda: (store.read(group, job.device) for group in groups), **options)
+    fit = solve(lambda: store.batches(groups, job.device), **options)
     _drop_codes(job)
     facts = {"relations": "square", "doubts": fit.doubts, "tokens": int(store.index.length[ids].sum())}
     return _Fitted(dictionary_of(fit), facts, partial(relations_of, fit))

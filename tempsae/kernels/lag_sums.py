@@ -52,6 +52,18 @@ def add_lag_sums_scattered(sums: Tensor, own: sparse.csr_array, codes: Codes, di
         sums[:, delta] += share.view(len(sums), -1)
 
 
+def add_topk_lag_sums(sums: Tensor, first: int, indices: Tensor, values: Tensor, position: Tensor) -> None:
+    """The same for [N, k] codes on a device, and the sources from `first` on. With fixed shapes, it never waits."""
+    (count, lags, n), source = sums.shape, indices - first
+    own, starts = values * ((source >= 0) & (source < count)), source.remainder(count) * (lags * n)
+    step = max(1, _PAIRS // indices.shape[1] ** 2)
+    for delta in range(lags):
+        later, partners = indices.roll(-delta, 0), (values * (position >= delta)[:, None]).roll(-delta, 0)
+        for rows in (slice(start, start + step) for start in range(0, len(values), step)):
+            cells = (starts[rows] + delta * n)[:, :, None] + later[rows, None]
+            sums.view(-1).index_add_(0, cells.flatten(), (own[rows, :, None] * partners[rows, None]).flatten())
+
+
 def add_lag_sums_plain(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: int = 1) -> None:
     for piece, own_piece in zip(codes.pieces(4096), replace(codes, z=own).pieces(4096), strict=True):
         z, series = dense(piece, sums.device), dense(own_piece, sums.device)

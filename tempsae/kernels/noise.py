@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tempsae import devices
 from tempsae.kernels.threads import kernel, spread
@@ -27,16 +28,26 @@ def sparse_noise(
 def sparse_noise_plain(
     values: Tensor, weight: Tensor, indices: Tensor, targets: Tensor, position: Tensor, mask: Tensor
 ) -> Tensor:
-    tokens, (lags, n, _) = len(values), weight.shape
-    lag = torch.arange(lags, device=values.device)[:, None]
-    row = torch.arange(tokens, device=values.device) + lag  # [lags, N] where each token's codes land
-    reaches = (row < tokens) & (position[row.clamp(max=tokens - 1)] >= lag)
-    chosen = indices.flatten()
-    amount = weight.index_select(1, chosen).unflatten(1, indices.shape) * (reaches[..., None] * values)[..., None]
-    cell = row.clamp(max=tokens - 1)[..., None, None] * n + targets[:, indices]
-    z = values.new_zeros(tokens, n).scatter(1, indices, values)
-    e = z.flatten().index_add(0, cell.flatten(), amount.flatten(), alpha=-1).view(tokens, n)
-    return (torch.where(e > 0, e, -e).sum(1) * mask).sum()
+    """|e| is slope x e, which is linear once the slopes are known. So autograd never sees the dense e.
+
+    The [N, lags, k, slots] tensors are what a GPU spends its time on, so they are few, and of the narrowest types.
+    """
+    tokens, (lags, n, slots), device = len(values), weight.shape, values.device
+    lag = torch.arange(lags - 1, -1, -1, dtype=torch.int32, device=device)  # the earliest token first
+    reaches = (position[:, None] >= lag) & mask[:, None]
+    sources, amounts = (pad(one, (0, 0, lags - 1, 0)).unfold(0, lags, 1).mT for one in (indices.int(), values))
+    rows, amounts = (sources + n * lag[:, None]).flatten(), (amounts * reaches[..., None]).flatten()
+    weights = weight.view(-1, slots).index_select(0, rows)
+    with torch.no_grad():
+        kind = torch.int32 if tokens * n < 2**31 else torch.int64
+        cells = targets.view(-1, slots).to(kind).index_select(0, rows).view(tokens, -1)
+        cells = cells.add_(n * torch.arange(tokens, dtype=kind, device=device)[:, None]).flatten()
+        e = values.new_zeros(tokens, n).scatter_(1, indices, values)
+        e.view(-1).index_add_(0, cells, (weights * amounts[:, None]).flatten(), alpha=-1)
+        slope = (e > 0).view(torch.int8).mul_(2).sub_(1)
+        reached = slope.view(-1).index_select(0, cells).view(-1, slots)
+    own = slope.gather(1, indices) * mask[:, None]
+    return (own * values).sum() - ((weights * reached).sum(1) * amounts).sum()
 
 
 def dense_noise(z: Tensor, weight: Tensor, position: Tensor, mask: Tensor) -> Tensor:

@@ -20,6 +20,10 @@ from tempsae.lm.tracing import Change, Logits, Pass, Tracer
 OUTLIER_FACTOR = 5.0  # a token is masked when its norm exceeds the median by this factor
 
 
+class NotFinite(TempsaeError):
+    """The model gave an inf or a NaN."""
+
+
 class LanguageModel:
     """Its tokenizer and weights load on first use: the blocks up to the site, or all of them once a pass needs more."""
 
@@ -70,9 +74,10 @@ class LanguageModel:
             self._cache_checked = True
 
     @cached_property
-    def _special(self) -> Tensor:
+    def special(self) -> np.ndarray:
+        """The ids of the special tokens."""
         added = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
-        return torch.tensor([*self.tokenizer.all_special_ids, *added], dtype=torch.int64)
+        return np.array([*self.tokenizer.all_special_ids, *added], np.int64)
 
     def run(
         self,
@@ -104,38 +109,55 @@ class LanguageModel:
         """[rows, T] ids -> [rows, T, d] at the site."""
         return self.run(tokens, read=[self.site.point]).activations[self.site.point]
 
-    def read_each(self, sequences: Sequence[np.ndarray], batch_size: int | None = None) -> Iterator[tuple[int, Tensor]]:
-        """Each sequence's index and its [T, d] activations, longest first so that batches need little padding."""
-        batch_size = batch_size or devices.batch_tokens(self.device)
-        waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-        while waiting:
-            rows = max(1, batch_size // len(sequences[waiting[0]]))
-            chosen, waiting = waiting[:rows], waiting[rows:]
+    def read_rows(
+        self, sequences: Sequence[np.ndarray], batch_size: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each pass, rows of the sequences laid end to end, and their activations, which may not be finite.
+
+        The longest sequences go first, so that batches need little padding. Nothing here waits for the device.
+        """
+        batch_size, length = batch_size or devices.batch_tokens(self.device), np.array([*map(len, sequences)])
+        starts, waiting = np.cumsum(length) - length, np.argsort(-length, kind="stable")
+        while len(waiting):
+            chosen, waiting = np.split(waiting, [max(1, batch_size // length[waiting[0]])])
             hidden = self.read(padded([sequences[index] for index in chosen]))
-            if not hidden.abs().amax().isfinite():
-                raise TempsaeError(
-                    f"{self.site.model} produced an inf or a NaN in {self.site.dtype}, and it was not stored. "
-                    "Run it in a wider --dtype, such as float32."
-                )
-            for row, index in enumerate(chosen):
-                yield index, hidden[row, : len(sequences[index])]
+            row, position = np.nonzero(np.arange(hidden.shape[1]) < length[chosen, None])
+            places = np.stack([starts[chosen][row] + position, row * hidden.shape[1] + position])
+            rows, real = devices.send(torch.from_numpy(places), self.device)
+            yield rows, hidden.flatten(0, 1).index_select(0, real)
+
+    def require_finite(self, values: np.ndarray) -> None:
+        if not np.isfinite(values).all():
+            raise NotFinite(
+                f"{self.site.model} produced an inf or a NaN in {self.site.dtype}, and it was not stored. "
+                "Run it in a wider --dtype, such as float32."
+            )
 
     def batch(self, sequences: Sequence[np.ndarray], documents: Sequence[int], cutoff: float) -> Batch:
         """The sequences with their activations and masks, on the model's device."""
-        found = dict(self.read_each(sequences))
-        activations = torch.cat([found[index] for index in range(len(sequences))])
+        batch = self.unchecked_batch(sequences, documents, cutoff)
+        self.require_finite(batch.activations.abs().amax().cpu().numpy())
+        return batch
+
+    def unchecked_batch(self, sequences: Sequence[np.ndarray], documents: Sequence[int], cutoff: float) -> Batch:
         tokens = torch.from_numpy(np.concatenate(sequences)).long()
+        activations = torch.empty(len(tokens), self.site.width, device=self.device)
+        for rows, hidden in self.read_rows(sequences):
+            activations.index_copy_(0, rows, hidden)
         position = torch.cat([torch.arange(len(sequence)) for sequence in sequences])
-        mask = self.usable(tokens, position, activations.norm(dim=-1).cpu(), cutoff)
+        ordinary = self.usable(tokens, position, torch.zeros(len(tokens)), cutoff)
+        mask = devices.send(ordinary, self.device) & (activations.norm(dim=-1) <= cutoff)
         document = torch.from_numpy(np.repeat(documents, [len(sequence) for sequence in sequences]))
         return Batch(activations, mask, position, tokens, document).to(self.device)
 
     def usable(self, tokens: Tensor, position: Tensor, norms: Tensor, cutoff: float) -> Tensor:
         """False at position 0, special tokens and norm outliers."""
-        return (position > 0) & ~torch.isin(tokens, self._special.to(tokens.device)) & (norms <= cutoff)
+        special = devices.send(torch.from_numpy(self.special), tokens.device)
+        return (position > 0) & ~torch.isin(tokens, special) & (norms <= cutoff)
 
     def outlier_cutoff(self, sequences: Sequence[np.ndarray]) -> float:
-        norms = torch.cat([hidden[1:].norm(dim=-1) for _, hidden in self.read_each([s[:64] for s in sequences])])
+        batch = self.batch([sequence[:64] for sequence in sequences], range(len(sequences)), np.inf)
+        norms = batch.activations[batch.position > 0].norm(dim=-1)
         if not len(norms):
             raise InputError("The first documents are one token long, so no token could be used. Give longer text.")
         return OUTLIER_FACTOR * float(norms.median())

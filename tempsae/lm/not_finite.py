@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from tempsae.errors import InputError, TempsaeError
-from tempsae.lm.language_model import LanguageModel
+from tempsae.errors import TempsaeError
+from tempsae.lm.language_model import LanguageModel, NotFinite
 from tempsae.lm.sequences import Tokens
 
 
@@ -21,9 +21,7 @@ def located(model: LanguageModel, sequences: Iterable[Tokens]) -> Iterator[None]
 
     try:
         yield
-    except InputError:
-        raise
-    except TempsaeError as error:
+    except NotFinite as error:
         found = next((sequence for sequence in sequences if fails(sequence.ids)), None)
         if found is None:
             raise

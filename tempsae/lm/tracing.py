@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from tempsae import devices
 from tempsae.lm.layout import Layout
 from tempsae.lm.site import HOOKS, Point
 
@@ -67,7 +68,7 @@ class Tracer:
             options["logits_to_keep"] = 1
         points = sorted({*read, *edits}, key=lambda point: (point.layer, list(HOOKS).index(point.hook)))
         seen, outputs = {}, []
-        with self._envoy.trace(tokens.to(self.network.device), return_dict=True, **options) as tracer:
+        with self._envoy.trace(devices.send(tokens, self.network.device), return_dict=True, **options) as tracer:
             for point in points:
                 hidden = self._visit(point, edits.get(point))
                 if point in read:

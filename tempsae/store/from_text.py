@@ -1,7 +1,8 @@
 """Filling a store from text: with a language model's activations, or with token ids alone for a live store."""
 
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
-from tempsae import progress
+from tempsae import background, devices, progress
 from tempsae.artifacts import capacity, files
 from tempsae.errors import InputError
 from tempsae.lm import vocabulary
@@ -28,6 +29,8 @@ from tempsae.text.sources import BUILTIN_TOKENS, Text
 SHARD_TOKENS = 32_768
 _ID_SHARD_TOKENS = 1 << 20
 _CALIBRATION_SEQUENCES = 32
+
+_Computed = Callable[[], dict[str, np.ndarray]]  # waits for a shard's columns to arrive from the device
 
 
 def choose_text(options: GroupedTextOptions, tokens: int | None) -> tuple[Text, int | None]:
@@ -133,18 +136,18 @@ class Extraction:
             self.model.loaded()
         self._stage_total = (expected := self._expected()) and expected // shares
         before, started = part.record.tokens, time.perf_counter()
-        for shard in groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS):
-            columns, counts = {"tokens": np.concatenate([sequence.ids for sequence in shard])}, None
-            if not self.ids_only:
-                with located(self.model, shard):
-                    computed, counts = self._activations(shard, part)
-                columns |= computed
-            for sequence in shard:
-                absorb(sequence)
-            lengths, documents = np.array([(len(sequence.ids), sequence.document) for sequence in shard]).T
-            names = [sequence.group for sequence in shard if sequence.group]
-            part.add(columns, lengths, documents, digest.hexdigest(), names, counts)
-            self._report(part.record.tokens)
+        shards = groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS)
+        done, unwritten = before, deque[list[Tokens]](maxlen=2)
+        suspects = (sequence for pending in [unwritten] for shard in pending for sequence in shard)  # on a failure
+        with located(self.model, suspects), background.Behind() as behind:
+            # A thread that waits on standard input could not be stopped.
+            for shard in shards if self.text.from_stdin else background.ahead(shards):
+                unwritten.append(shard)
+                computed = None if self.ids_only else self._activations(shard, done, behind)
+                for sequence in shard:
+                    absorb(sequence)
+                behind.submit(self._store, part, shard, computed, digest.hexdigest())
+                self._report(done := done + sum(len(sequence.ids) for sequence in shard))
         part.finish()
         progress.step(self._stage, part.record.tokens, part.record.tokens)
         return (part.record.tokens - before) / (time.perf_counter() - started)
@@ -153,27 +156,29 @@ class Extraction:
         total = self._stage_total and max(self._stage_total, done + 1)
         progress.step(self._stage, done, total)
 
-    def _activations(self, shard: list[Tokens], part: PartWriter) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-        """float16 values, and for each token a power of two that brings them within float16's range.
-
-        Also returns the numbers of masked tokens.
-        """
-        ids = [sequence.ids for sequence in shard]
-        offsets = np.cumsum([0, *map(len, ids)])
-        device = self.model.device
-        stored = torch.empty(offsets[-1], self.model.site.width, dtype=torch.float16, device=device)
-        scale, norms = torch.empty(2, offsets[-1], device=device)
-        done = part.record.tokens
-        for index, hidden in self.model.read_each(ids, self.batch_size):
-            rows = slice(offsets[index], offsets[index + 1])
-            norms[rows] = hidden.norm(dim=-1)
-            scale[rows] = torch.exp2((torch.frexp(hidden.abs().amax(-1)).exponent - 15).clamp(min=0))
-            stored[rows] = hidden / scale[rows, None]
+    def _activations(self, shard: list[Tokens], done: int, behind: background.Behind) -> _Computed:
+        """float16 values, their norms, and for each token a power of two that brings them within float16's range."""
+        ids, device = [sequence.ids for sequence in shard], self.model.device
+        stored = torch.empty(sum(map(len, ids)), self.model.site.width, dtype=torch.float16, device=device)
+        scales, norms = torch.empty(2, len(stored), device=device)
+        for rows, hidden in self.model.read_rows(ids, self.batch_size):
+            scale = torch.exp2((torch.frexp(hidden.abs().amax(-1)).exponent - 15).clamp(min=0))
+            scales.index_copy_(0, rows, scale)
+            norms.index_copy_(0, rows, hidden.norm(dim=-1))
+            stored.index_copy_(0, rows, (hidden / scale[:, None]).half())
+            behind.wait(1)  # so that a failed write stops the work at once
             self._report(done := done + len(hidden))
-        position = torch.cat([torch.arange(len(sequence)) for sequence in ids])
-        tokens = torch.from_numpy(np.concatenate(ids)).long()
-        assert part.manifest.outlier_cutoff is not None
-        mask = self.model.usable(tokens, position, norms.cpu(), part.manifest.outlier_cutoff)
-        special = ~self.model.usable(tokens, torch.ones_like(position), torch.zeros(len(tokens)), np.inf)
-        columns = {"activations": stored.cpu().numpy(), "scale": scale.cpu().numpy(), "mask": mask.numpy()}
-        return columns, masked.count(mask.numpy(), offsets[:-1], special.numpy())
+        return devices.fetch_later({"activations": stored, "scale": scales, "norms": norms})
+
+    def _store(self, part: PartWriter, shard: list[Tokens], computed: _Computed | None, digest: str) -> None:
+        """Runs in the background, while the model reads the next shard."""
+        columns, counts = {"tokens": np.concatenate([sequence.ids for sequence in shard])}, None
+        lengths, documents = np.array([(len(sequence.ids), sequence.document) for sequence in shard]).T
+        if computed:
+            columns |= computed()
+            self.model.require_finite(columns["activations"][~np.isfinite(norms := columns.pop("norms"))])
+            starts, special = np.cumsum(lengths) - lengths, np.isin(columns["tokens"], self.model.special)
+            columns["mask"] = ~special & (norms <= np.float32(part.manifest.outlier_cutoff))
+            columns["mask"][starts] = False
+            counts = masked.count(columns["mask"], starts, special)
+        part.add(columns, lengths, documents, digest, [sequence.group for sequence in shard if sequence.group], counts)

@@ -1,16 +1,18 @@
 """Reading a finished store: any of its sequences, in any order."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tempsae import devices, progress
+from tempsae import background, devices, progress
 from tempsae.artifacts import files
 from tempsae.batch import Batch
 from tempsae.codes import Groups
@@ -21,6 +23,10 @@ from tempsae.lm.sequences import Tokens
 from tempsae.settings.base import Location
 from tempsae.store.manifest import group_sizes, read_manifest, read_parts
 from tempsae.store.shard import Shard
+
+_CHECKED_AT_ONCE = 1 << 30  # bytes of a store that take too little time to be worth checking in the background
+
+Columns = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Index:
 
 
 class Store:
-    """A finished store. Every shard is checked against its checksum before any is read."""
+    """A finished store. Every shard is checked against its checksum before any is read, except within `checking`."""
 
     def __init__(self, location: Location) -> None:
         self.path = Path(location)
@@ -59,18 +65,60 @@ class Store:
         self.identity = files.fingerprint([self.manifest.settings, [part.digest for part in parts]])
         self._parts = parts
         self._shards = [Shard(files.inside(self.path, seal.file), seal) for part in parts for seal in part.shards]
+        self._unchecked = list(self._shards)
+        self._checks: list[Future[None]] = []  # under way in the background
+
+    def check(self) -> None:
+        """Return once every shard has matched its checksum."""
+        with self._checking(self._unchecked):
+            for number, check in enumerate(self._checks):
+                check.result()
+                progress.step("Checking the store", number + 1, len(self._checks))
+            self._unchecked, self._checks = [], []
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Within it, a large store is read while it is being checked. Write no result before `checked` holds."""
+        if sum(shard.seal.bytes for shard in self._unchecked) <= _CHECKED_AT_ONCE:
+            self.check()
+        with self._checking(self._unchecked):
+            try:
+                yield
+            except Exception:
+                self.check()  # damage is the likelier cause
+                raise
+
+    @contextmanager
+    def _checking(self, shards: list[Shard]) -> Iterator[None]:
+        if self._checks or not shards:
+            yield
+            return
+        pool = ThreadPoolExecutor(max(1, torch.get_num_threads() - 1))
+        self._checks = [pool.submit(shard.check) for shard in shards]
+        try:
+            yield
+        finally:
+            pool.shutdown(cancel_futures=True)
+            self._checks = []
+
+    @property
+    def checked(self) -> bool:
+        """Whether `check` has nothing left to wait for, having passed. It raises as soon as damage is known."""
+        for check in self._checks:
+            if not check.done():
+                return False
+            check.result()
+        return bool(self._checks) or not self._unchecked
 
     @cached_property
     def index(self) -> Index:
+        if not self._checks:
+            self.check()
         columns = []
-        pool = ThreadPoolExecutor(torch.get_num_threads())
-        try:
-            for number, (offsets, document) in enumerate(pool.map(Shard.open, self._shards)):
-                progress.step("Checking the store", number + 1, len(self._shards))
-                self._shards[number].require_like(self._shards[0], self.width)
-                columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for number, shard in enumerate(self._shards):
+            offsets, document = shard.open()
+            shard.require_like(self._shards[0], self.width)
+            columns.append(np.stack([np.full_like(document, number), offsets[:-1], np.diff(offsets), document]))
         table = np.concatenate(columns, axis=1)
         return Index(*table[:, np.argsort(table[3], kind="stable")])
 
@@ -103,26 +151,38 @@ class Store:
         return np.split(ids, np.flatnonzero(np.diff((np.cumsum(length) - length) // tokens)) + 1)
 
     def read(self, ids: np.ndarray, device: torch.device = devices.CPU) -> Batch:
-        """The sequences `ids`, in that order. They travel to the device as stored, and are widened there."""
-        columns, position, document = self._columns(ids)
-        stored = Batch(columns["activations"], columns["mask"], position, columns["tokens"].long(), document).to(device)
-        activations = stored.activations.float()
-        if "scale" in columns and (columns["scale"] != 1).any():
-            activations *= devices.send(columns["scale"], device)[:, None]
-        return replace(stored, activations=activations)
+        """The sequences `ids`, in that order."""
+        return next(self._batches([(ids, self._columns(ids, device))], device))
 
-    def _columns(self, ids: np.ndarray) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    def batches(self, groups: Iterable[np.ndarray], device: torch.device) -> Iterator[Batch]:
+        """`read` for each group of sequences. Another thread reads the files, a few batches ahead."""
+        _ = self.index  # in this thread
+        return self._batches(background.ahead((ids, self._columns(ids, device)) for ids in groups), device)
+
+    def _batches(self, read: Iterable[tuple[np.ndarray, Columns]], device: torch.device) -> Iterator[Batch]:
+        """Columns travel to the device as stored, and are widened there."""
+        for _, columns in read:
+            stored = Batch(*(columns[name] for name in ("activations", "mask", "position", "tokens", "document")))
+            sent = stored.to(device)
+            activations = sent.activations.float()
+            if "scale" in columns and (columns["scale"] != 1).any():
+                activations *= devices.send(columns["scale"], device)[:, None]
+            yield replace(sent, activations=activations, tokens=sent.tokens.long())
+
+    def _columns(self, ids: np.ndarray, device: torch.device) -> Columns:
         """The shards' per-token tensors for these sequences, and each token's position and document."""
-        length = self.index.length[ids]
-        sequence = np.repeat(ids, length)
-        position = np.arange(len(sequence)) - np.repeat(np.cumsum(length) - length, length)
-        row, home = self.index.start[sequence] + position, self.index.shard[sequence]
-        columns = self._shards[0].room_for(len(row))
-        for number in np.unique(self.index.shard[ids]):
-            here = np.flatnonzero(home == number)
-            self._shards[number].read(row[here], columns, here)
-        tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
-        return tensors, torch.from_numpy(position), torch.from_numpy(self.index.document[sequence])
+        home, row, length = self.index.shard[ids], self.index.start[ids], self.index.length[ids]
+        place = np.cumsum(length) - length
+        columns = self._shards[0].buffers(int(length.sum()), device)
+        into = {name: column.numpy() for name, column in columns.items()}
+        first = np.flatnonzero(np.diff(home, prepend=-1) | np.diff(row - place, prepend=0))  # of each unbroken run
+        order = np.argsort(home[first], kind="stable")
+        runs = np.stack([row[first], place[first], np.add.reduceat(length, first)], 1)[order].tolist()
+        shards, starts = np.unique(home[first][order], return_index=True)
+        for shard, (start, stop) in zip(shards, pairwise([*starts, len(runs)]), strict=True):
+            self._shards[shard].read(runs[start:stop], into)
+        columns["position"] = torch.from_numpy(np.arange(length.sum()) - place.repeat(length))
+        return columns | {"document": torch.from_numpy(self.index.document[ids].repeat(length))}
 
 
 class LiveStore(Store):
@@ -132,12 +192,25 @@ class LiveStore(Store):
         super().__init__(location)
         self._model = model
 
-    def read(self, ids: np.ndarray, device: torch.device = devices.CPU) -> Batch:
-        tokens = self._columns(ids)[0]["tokens"].numpy()
+    def _batches(self, read: Iterable[tuple[np.ndarray, Columns]], device: torch.device) -> Iterator[Batch]:
+        """A batch is handed over once the next is under way, so that a GPU works while the host looks for NaNs."""
+        started = (self._started(ids, columns["tokens"].numpy(), device) for ids, columns in read)
+        for finish, _ in pairwise(chain(started, [None])):
+            assert finish
+            yield finish()
+
+    def _started(self, ids: np.ndarray, tokens: np.ndarray, device: torch.device) -> Callable[[], Batch]:
         sequences = np.split(tokens, np.cumsum(self.index.length[ids])[:-1])
         assert self.cutoff is not None
-        with located(self._model, map(self._placed, ids, sequences)):
-            return self._model.batch(sequences, self.index.document[ids].tolist(), self.cutoff).to(device)
+        batch = self._model.unchecked_batch(sequences, self.index.document[ids].tolist(), self.cutoff).to(device)
+        largest = devices.fetch_later({"value": batch.activations.abs().amax()})
+
+        def finish() -> Batch:
+            with located(self._model, map(self._placed, ids, sequences)):
+                self._model.require_finite(largest()["value"])
+            return batch
+
+        return finish
 
     def _placed(self, sequence: int, ids: np.ndarray) -> Tokens:
         document = int(self.index.document[sequence])

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from functools import partial
 
@@ -19,7 +20,8 @@ from tempsae import InputError, TempsaeError
 from tempsae.artifacts import files, folders
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.runs.folder import read_log
-from tempsae.store import from_text
+from tempsae.store import from_text, reader
+from tempsae.store.shard import Shard
 from tests import tiny
 
 TRAINING = {"latents": 32, "topk": 4, "tau": 3, "tokens": "60k", "batch_size": 256, "checkpoint_every": 10}
@@ -220,3 +222,26 @@ def test_a_failed_stage_fails_the_next_one_clearly(tmp_path):
     second = tiny.command("train", "-", input=first.stdout)
     assert (first.returncode, first.stdout, second.returncode) == (2, "", 2)
     assert "failed" in second.stderr and "Traceback" not in first.stderr + second.stderr
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_large_store_is_checked_while_it_trains(tmp_path, array_store, unbroken, monkeypatch, damaged):
+    store, reached = shutil.copytree(array_store, tmp_path / "store"), threading.Event()
+    check, take_step = Shard.check, Trainer.take_step
+
+    def step(self, batch):
+        if self.step == 45:
+            assert not (tmp_path / "run/checkpoint.safetensors").exists()
+            reached.set()
+        return take_step(self, batch)
+
+    monkeypatch.setattr(reader, "_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(Shard, "check", lambda self: check(self) if reached.wait(60) else pytest.fail("No step ran."))
+    monkeypatch.setattr(Trainer, "take_step", step)
+    if not damaged:
+        assert contents(tempsae.train(store, out=tmp_path / "run", **TRAINING).path) == unbroken
+        return
+    flip(store / "shard-00000-00000.safetensors")
+    with pytest.raises(InputError, match=r"shard-00000-00000\.safetensors is damaged"):
+        tempsae.train(store, out=tmp_path / "run", **TRAINING)
+    assert not list((tmp_path / "run").rglob("*.safetensors"))

@@ -25,6 +25,7 @@ def many_shards(tmp_path_factory, tiny_model, text_file):
 @pytest.mark.parametrize("seek_bytes", [0, 1 << 30], ids=["by sequence", "by span"])
 def test_any_choice_of_sequences_is_read_as_stored(many_shards, seek_bytes, monkeypatch):
     monkeypatch.setattr(shard, "_SEEK_BYTES", seek_bytes)
+    monkeypatch.setattr(shard, "_FEW_RUNS", 0)
     stored = [load_file(path) for path in sorted(many_shards.glob("shard-*.safetensors"))]
     store, generator = tempsae.open_store(many_shards), np.random.default_rng(0)
     assert len(stored) > 3

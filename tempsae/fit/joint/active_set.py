@@ -1,22 +1,16 @@
 """What stage 1 does between gradient steps: start the features, and choose the active set."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tempsae import devices
 from tempsae.batch import Batch
-from tempsae.codes import Codes
 from tempsae.errors import InputError
+from tempsae.fit.joint.sample import Sample
 from tempsae.kernels import topk
-from tempsae.kernels.lag_sums import add_lag_sums
 from tempsae.model.objective import Objective
-from tempsae.model.usage import Usage
-
-_COUNT_BYTES = 24 << 20  # at a time, to stay in a CPU's cache
 
 
 @torch.no_grad()
@@ -45,21 +39,13 @@ def initialise(model: Objective, sample: Iterable[Batch], generator: torch.Gener
 
 
 @torch.no_grad()
-def choose_active_set(model: Objective, codes: Codes) -> tuple[Tensor, Tensor]:
+def choose_active_set(model: Objective, sample: Sample) -> tuple[Tensor, Tensor]:
     """M's order, and for each source and lag the features that most often follow it there."""
-    device = model.W_dec.device
-    lags, n, slots = model.targets.shape
-    order = torch.from_numpy(Usage.of([codes], n).order()).to(device)
-    targets = torch.empty_like(model.targets)
-    if slots:
-        fired = replace(codes, z=codes.z.sign())
-        step = max(1, max(_COUNT_BYTES, devices.working_bytes(device)) // (4 * lags * n))
-        for first in range(0, n, step):
-            counts = torch.zeros(min(step, n - first), lags, n, device=device)
-            add_lag_sums(counts, fired.z[:, first : first + step], fired)
-            counts[:, 0].masked_fill_(order <= order[first : first + step, None], -1)
-            best = topk.top_indices(counts.flatten(0, 1), slots)
-            targets[:, first : first + step] = best.view(-1, lags, slots).transpose(0, 1)
+    lags, _, slots = model.targets.shape
+    order, targets = sample.order(), torch.empty_like(model.targets)
+    for block, counts in sample.lag_counts(lags) if slots else ():
+        counts[:, 0].masked_fill_(order <= order[block, None], -1)
+        targets[:, block] = topk.top_indices(counts.flatten(0, 1), slots).view(-1, lags, slots).transpose(0, 1)
     return order, targets
 
 

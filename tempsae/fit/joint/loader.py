@@ -4,7 +4,6 @@ A step's batch depends on its number alone, so a checkpoint's step is also its p
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,7 +13,7 @@ import torch
 from tempsae.batch import Batch
 from tempsae.fit.joint.plan import Plan
 from tempsae.ranks import Ranks
-from tempsae.store.reader import LiveStore, Store
+from tempsae.store.reader import Store
 from tempsae.store.split import first_tokens
 
 
@@ -40,32 +39,19 @@ class Loader:
             chosen.append(ids[first:last])
         return found if len(found := np.concatenate(chosen)) else ids[last - 1 : last]
 
-    def _read(self, step: int) -> Batch:
+    def _share(self, step: int) -> np.ndarray:
+        """A rank with no sequence of its own must still take part in the step, so it reads one and masks it."""
         everyone = self.sequences(step)
-        if len(mine := everyone[self._ranks.rank :: self._ranks.size]):
-            return self._store.read(mine, self._device)
-        idle = self._store.read(everyone[:1], self._device)  # this rank must still take part in the step
-        return replace(idle, mask=torch.zeros_like(idle.mask))
+        return mine if len(mine := everyone[self._ranks.rank :: self._ranks.size]) else everyone[:1]
 
     def batches(self, first_step: int) -> Iterator[Batch]:
-        """This rank's share of each step. For a GPU, the next is read and sent during the current one."""
-        steps, device = range(first_step, self._plan.steps), self._device
-        if device.type == "cpu" or isinstance(self._store, LiveStore):  # reading is itself work for the device
-            yield from map(self._read, steps)
-            return
-
-        def prepare(step: int) -> Batch:
-            torch.get_device_module(device).set_device(device)  # or pinning would open a context on the first GPU
-            return self._read(step)
-
-        with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(prepare, first_step)
-            for step in steps:
-                batch, ahead = ahead.result(), reader.submit(prepare, step + 1)
-                yield batch
+        """This rank's share of each step."""
+        steps = range(first_step, self._plan.steps)
+        for step, batch in zip(steps, self._store.batches(map(self._share, steps), self._device), strict=True):
+            idle = self._ranks.rank and len(self.sequences(step)) <= self._ranks.rank
+            yield replace(batch, mask=torch.zeros_like(batch.mask)) if idle else batch
 
     def sample(self, step: int, tokens: int) -> Iterator[Batch]:
         """Random training sequences, the same on every rank."""
         ids = np.random.default_rng([self._plan.seed, 1, step]).permutation(self._ids)
-        for group in self._store.grouped(first_tokens(self._store, ids, tokens), 2048):
-            yield self._store.read(group, self._device)
+        return self._store.batches(self._store.grouped(first_tokens(self._store, ids, tokens), 2048), self._device)

@@ -1,9 +1,11 @@
 """Running stage 1 so that it can be followed and resumed: the log, the checkpoints, and Weights & Biases."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -12,66 +14,92 @@ import numpy as np
 import torch
 import xxhash
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.artifacts import files
+from tempsae.background import Behind
 from tempsae.errors import TempsaeError
+from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.model.objective import Terms
 from tempsae.ranks import Ranks
 from tempsae.runs.folder import CHECKPOINT, LOG, read_log
+from tempsae.store.reader import Store
+
+_QUEUED = 4  # entries of the log, and checkpoints, by which the disk may lag behind the steps
 
 
 def run_stage1(
-    trainer: Trainer, folder: Path, ranks: Ranks, checkpoint_every: int, project: str | None
+    trainer: Trainer, store: Store, folder: Path, ranks: Ranks, checkpoint_every: int, project: str | None
 ) -> tuple[int, float | None]:
-    """Returns the step that it resumed from, and its tokens a second unless no step was left."""
+    """Returns the step that it resumed from, and its tokens a second unless no step was left.
+
+    Losses and weights come off the device, and are checked and written, in the background: no step waits for them.
+    """
     plan, checkpoint = trainer.plan, files.inside(folder, CHECKPOINT)
     if checkpoint.exists():
         _restore(trainer, checkpoint)
         progress.note(f"Resuming from the checkpoint at step {trainer.step:,} of {plan.steps:,}.")
-    resumed = saved = trainer.step
-    log_every = min(50, max(1, plan.steps // 200))
-    with _recorder(folder, trainer, project if ranks.leads else None, ranks.leads) as record:
+    resumed, log_every, saving = trainer.step, min(50, max(1, plan.steps // 200)), None
+    with _recorder(folder, trainer, project if ranks.leads else None, ranks.leads) as record, Behind(_QUEUED) as behind:
+        journal = _Journal(plan, record, checkpoint if ranks.leads else None, resumed)
         started = time.perf_counter()
         for terms in trainer.run():
             step, last = trainer.step, trainer.step == plan.steps
             if step % log_every == 0 or last:
-                terms = Terms(*ranks.sum(torch.stack(terms)).cpu())
-                loss = terms.total(*plan.weights)
-                _require_finite(bool(loss.isfinite()), step, saved)
-                entry = {"step": step, "tokens": step * plan.batch_size, "loss": float(loss)}
-                entry |= {name: float(term) for name, term in terms._asdict().items()}
-                record(entry | {"dead_share": float(trainer.dead.float().mean()), "lr": plan.lr * plan.rate(step - 1)})
-                progress.step("Training", step * plan.batch_size, plan.steps * plan.batch_size, f"loss {loss:.4f}")
-            if step % checkpoint_every == 0 or last:
-                _require_finite(all(tensor.isfinite().all() for tensor in trainer.state().values()), step, saved)
-                if ranks.leads:
-                    _save(trainer, checkpoint)
-                saved = step
+                figures = {"terms": ranks.sum(torch.stack(terms)), "dead_share": trainer.dead.float().mean()}
+                behind.submit(journal.log, step, devices.fetch_later(figures))
+                progress.step("Training", step * plan.batch_size, plan.steps * plan.batch_size, journal.latest)
+            if last:
+                store.check()
+            if last or (step % checkpoint_every == 0 and store.checked):
+                if saving:  # one copy of the weights at a time
+                    futures.wait([saving])
+                saving = behind.submit(journal.save, step, devices.fetch_later(trainer.state()))
+        behind.wait()
         seconds = time.perf_counter() - started
     return resumed, (plan.steps - resumed) * plan.batch_size / seconds or None
 
 
-def _require_finite(finite: bool, step: int, saved: int) -> None:
-    if not finite:
-        kept = f"The checkpoint of step {saved:,} is kept" if saved else "No checkpoint was written"
-        raise TempsaeError(
-            f"The loss or the weights are not finite at step {step:,}. {kept}. "
-            "Train again with a lower --lr, and --overwrite."
-        )
+@dataclass
+class _Journal:
+    plan: Plan
+    record: Callable[[dict[str, Any]], None]
+    checkpoint: Path | None  # None on a rank that does not write
+    saved: int  # the last checkpoint's step
+    latest: str = ""  # the last loss, to show
+
+    def log(self, step: int, arrived: Callable[[], dict[str, np.ndarray]]) -> None:
+        figures, plan = arrived(), self.plan
+        terms = Terms(*torch.from_numpy(figures["terms"]))
+        loss = float(terms.total(*plan.weights))
+        self._require_finite(math.isfinite(loss), step)
+        entry = {"step": step, "tokens": step * plan.batch_size, "loss": loss}
+        entry |= {name: float(term) for name, term in terms._asdict().items()}
+        self.record(entry | {"dead_share": float(figures["dead_share"]), "lr": plan.lr * plan.rate(step - 1)})
+        self.latest = f"loss {loss:.4f}"
+
+    def save(self, step: int, arrived: Callable[[], dict[str, np.ndarray]]) -> None:
+        arrays = arrived() | {"step": np.array(step)}
+        self._require_finite(all(np.isfinite(array).all() for array in arrays.values()), step)
+        if self.checkpoint:
+            files.write_arrays(self.checkpoint, arrays | {"checksum": _digest(arrays)})
+        self.saved = step
+
+    def _require_finite(self, finite: bool, step: int) -> None:
+        if not finite:
+            kept = f"The checkpoint of step {self.saved:,} is kept" if self.saved else "No checkpoint was written"
+            raise TempsaeError(
+                f"The loss or the weights are not finite at step {step:,}. {kept}. "
+                "Train again with a lower --lr, and --overwrite."
+            )
 
 
 def _digest(arrays: dict[str, np.ndarray]) -> np.ndarray:
     digest = xxhash.xxh3_128()
     for name in sorted(arrays):
-        digest.update(name.encode() + arrays[name].tobytes())
+        digest.update(name.encode())
+        digest.update(arrays[name].ravel().view(np.uint8).data)
     return np.frombuffer(digest.digest(), np.uint8)
-
-
-def _save(trainer: Trainer, path: Path) -> None:
-    arrays = {name: tensor.cpu().numpy() for name, tensor in trainer.state().items()}
-    arrays["step"] = np.array(trainer.step)
-    files.write_arrays(path, arrays | {"checksum": _digest(arrays)})
 
 
 def _restore(trainer: Trainer, path: Path) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from tempsae.batch import Batch
-from tempsae.codes import Codes
 from tempsae.fit.joint import active_set, fused
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
-from tempsae.fit.joint.recycling import Sample, recycle, retire_copies
+from tempsae.fit.joint.recycling import recycle, retire_copies
+from tempsae.fit.joint.sample import Sample
 from tempsae.model.objective import Objective, Terms
 from tempsae.ranks import Ranks
 
@@ -119,28 +119,29 @@ class Trainer:
         elif step < _REFRESH_SHARE * plan.steps and (model.relates or recycles):
             sample = Sample.of(model, self._loader.sample(step, sample_tokens))
             if model.relates:
-                self._refresh(sample.codes)
+                self._refresh(sample)
             if recycles:
                 last = step + interval >= _REFRESH_SHARE * plan.steps
                 self._forget(retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator))
         model.constrain()
         self._ranks.agree(*self.state().values())
 
-    def _refresh(self, codes: Codes) -> None:
+    def _refresh(self, sample: Sample) -> None:
         model = self.model
-        model.order[:], targets = active_set.choose_active_set(model, codes)
+        model.order[:], targets = active_set.choose_active_set(model, sample)
         if model.k:
             active_set.move_slots(model.targets, targets, [model.relations, *self._moments(model.relations)])
             model.targets[:] = targets
 
-    def _forget(self, features: Tensor) -> None:
-        """Drop what was learnt about features that have been replaced."""
+    def _forget(self, replaced: Tensor) -> None:
+        """Drop what was learnt about the features of this mask."""
         model = self.model
-        self._idle[features] = 0
-        model.relations[:, features] = 0
+        self._idle.masked_fill_(replaced, 0)
+        model.relations.masked_fill_(replaced[:, None], 0)
         for parameter in (model.W_enc, model.b_enc, model.W_dec):
-            first, second = self._moments(parameter)
-            first[features], second[features] = 0, second.mean()
+            (first, second), rows = self._moments(parameter), replaced.view(-1, *[1] * (parameter.dim() - 1))
+            first.masked_fill_(rows, 0)
+            second.copy_(second.mean().where(rows, second))
 
     def _moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
         return self._adam.state[parameter]["exp_avg"], self._adam.state[parameter]["exp_avg_sq"]
