@@ -92,6 +92,12 @@ class Codes:
         return (np.repeat(self.offsets[1:], np.diff(self.offsets)) - 1 - np.arange(len(self))).astype(np.int32)
 
     @cached_property
+    def cells(self) -> np.ndarray:
+        """Each non-zero's place in the dense matrix, modulo 2^32."""
+        rows = np.arange(len(self), dtype=np.uint32).repeat(np.diff(self.z.indptr))
+        return rows * np.uint32(self.z.shape[1]) + self.z.indices.astype(np.uint32)
+
+    @cached_property
     def fresh(self) -> np.ndarray:
         """The used tokens that lie in no repeated passage."""
         return self.mask if self.repeated is None else self.mask & ~self.repeated

@@ -17,7 +17,7 @@ from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.sample import Sample
 from tempsae.fit.joint.trainer import Trainer
-from tempsae.fit.refit import moments
+from tempsae.fit.refit import lag_table
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.kernels import lag_sums
@@ -26,7 +26,7 @@ from tempsae.ranks import ALONE
 from tempsae.settings.training import TrainSettings
 from tempsae.store.split import split
 from tests import tiny
-from tests.fit.test_refit import TAU, N, short_sequences, weights_of
+from tests.fit.test_refit import TAU, N, short_sequences, weights_of, with_common_features
 from tests.fit.test_square import planted
 
 STAND_IN = "TEMPSAE_STAND_IN" in os.environ
@@ -129,11 +129,12 @@ def test_a_batch_arrives_without_a_wait(gpu, text_store):
 @pytest.mark.parametrize("dense_above", [0, 1])
 @pytest.mark.parametrize("route", ["whole", "in blocks", "direct"])
 def test_the_refit_matches(gpu, monkeypatch, route, dense_above):
+    with_common_features(monkeypatch)
     monkeypatch.setattr(lag_sums, "_GPU_DENSE", dense_above)
     monkeypatch.setattr(Moments, "prefers_direct", lambda *_: route == "direct")
     if route != "whole":
-        monkeypatch.setattr(moments, "_table_bytes", lambda *_: 0)
-        monkeypatch.setattr(moments, "BLOCK_BYTES", 8000)
+        monkeypatch.setattr(lag_table, "table_bytes", lambda *_: 0)
+        monkeypatch.setattr(lag_table, "BLOCK_BYTES", 8000)
     cpu, cuda = (refit(Moments([short_sequences()], N, TAU, device), 0.02) for device in (devices.CPU, gpu))
     np.testing.assert_allclose(weights_of(cuda), weights_of(cpu), atol=1e-3)
 

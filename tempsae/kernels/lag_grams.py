@@ -35,26 +35,28 @@ def _slab(start: int, stop: int, ahead: np.ndarray, behind: np.ndarray, features
                     out[s, tau + delta, j] = ahead[j, delta, feature]
 
 
-def gather(gram: Tensor, sums: Tensor, source: Tensor, lag: Tensor) -> None:
-    """Add lag sums to the entries [a, b] whose column a has the longer lag."""
+def gather(gram: Tensor, sums: Tensor, place: Tensor, source: Tensor, lag: Tensor) -> None:
+    """Add lag sums to the entries [a, b] whose column a has the longer lag. A source's row is at its `place`, or -1."""
     if gram.is_cpu:
-        spread(_gather, len(gram), gram, sums, source, lag)
+        spread(_gather, len(gram), gram, sums, place, source, lag)
     else:
-        gather_plain(gram, sums, source, lag)
+        gather_plain(gram, sums, place, source, lag)
 
 
-def gather_plain(gram: Tensor, sums: Tensor, source: Tensor, lag: Tensor) -> None:
-    delta = lag[:, :, None] - lag[:, None, :]
-    gram += sums[source[:, :, None], delta.clamp(min=0), source[:, None, :]] * (delta >= 0)
+def gather_plain(gram: Tensor, sums: Tensor, place: Tensor, source: Tensor, lag: Tensor) -> None:
+    delta, row = lag[:, :, None] - lag[:, None, :], place[source][:, :, None]
+    gram += sums[row, delta.clamp(min=0), source[:, None, :]] * ((delta >= 0) & (row >= 0))
 
 
 @kernel
-def _gather(start: int, stop: int, gram: np.ndarray, sums: np.ndarray, source: np.ndarray, lag: np.ndarray) -> None:
+def _gather(
+    start: int, stop: int, gram: np.ndarray, sums: np.ndarray, place: np.ndarray, source: np.ndarray, lag: np.ndarray
+) -> None:
     for target in range(start, stop):
         sources, lags = source[target], lag[target]
         for a in range(len(sources)):
-            own, row = sums[sources[a]], gram[target, a]
-            for b in range(len(sources)):
+            own, row = sums[place[sources[a]]], gram[target, a]
+            for b in range(len(sources) if place[sources[a]] >= 0 else 0):
                 if lags[a] >= lags[b]:
                     row[b] += own[np.uint64(lags[a] - lags[b]), np.uint64(sources[b])]
 

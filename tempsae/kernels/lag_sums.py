@@ -14,7 +14,8 @@ from tempsae import devices
 from tempsae.codes import Codes
 from tempsae.kernels.threads import kernel, spread
 
-_CACHED_CELLS = 1 << 16
+PANEL = 32
+_NARROW_TOKENS = 8192  # whose dense partners stay in the cache
 _GPU_DENSE = 0.03  # the share of non-zeros above which a GPU's dense product should cost less than scattering
 _PAIRS = 1 << 24  # scattered at a time
 
@@ -29,7 +30,34 @@ def add_lag_sums(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: i
     else:
         columns, reach = own.tocsc(), _reach(codes, direction)
         by_source = (columns.indptr.astype(z.indptr.dtype), columns.indices.astype(z.indices.dtype), columns.data)
-        spread(_add, len(sums), *by_source, z.indptr, z.indices, z.data, reach, direction, sums, pieces=16)
+        spread(_add, len(sums), *by_source, z.indptr, codes.cells, z.data, reach, direction, sums, pieces=16)
+
+
+def add_narrow_lag_sums(sums: Tensor, codes: Codes, partners: np.ndarray) -> None:
+    """Every feature's sums with a few that fire often, at deltas from -tau to tau: [panels, n, 2 tau + 1, PANEL].
+
+    The partners are taken as dense series, a panel of them at a time so that it stays in the cache.
+    """
+    if not sums.is_cpu:
+        add_narrow_lag_sums_plain(sums, codes, partners)
+        return
+    tau = sums.shape[2] // 2
+    for piece in codes.pieces(_NARROW_TOKENS):
+        own = piece.z.tocsc()
+        place = np.arange(len(piece)) + tau * np.cumsum(piece.position == 0)  # with tau blanks round each sequence
+        firings = (own.indptr, (place[own.indices] - tau).astype(np.uint64), own.data)
+        for panel, some in zip(sums.flatten(2), partners.reshape(-1, PANEL), strict=True):
+            series, entries = torch.zeros(place[-1] + 1 + tau, PANEL), own[:, some].tocoo()
+            series.numpy()[place[entries.row], entries.col] = entries.data
+            spread(_add_narrow, len(panel), *firings, series.flatten(), panel, pieces=16)
+
+
+def add_narrow_lag_sums_plain(sums: Tensor, codes: Codes, partners: np.ndarray) -> None:
+    tau = sums.shape[2] // 2
+    ahead, behind = sums.new_zeros(2, sums.shape[1], tau + 1, len(partners))
+    add_lag_sums_plain(ahead, codes.z, codes.only(partners), 1)
+    add_lag_sums_plain(behind, codes.z, codes.only(partners), -1)
+    sums += torch.cat([behind[:, 1:].flip(1), ahead], 1).unflatten(2, (-1, PANEL)).permute(2, 0, 1, 3)
 
 
 def add_lag_sums_scattered(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: int = 1) -> None:
@@ -91,7 +119,7 @@ def _add(
     own_rows: np.ndarray,
     own_values: np.ndarray,
     starts: np.ndarray,
-    features: np.ndarray,
+    cells: np.ndarray,
     values: np.ndarray,
     reach: np.ndarray,
     direction: int,
@@ -100,18 +128,44 @@ def _add(
     # One source at a time, so that the scattered additions stay in the cache. Each chunk's share is summed
     # from zero, which keeps float32's rounding small however many tokens have gone before.
     lags, n = sums.shape[1:]
-    share = np.zeros((max(1, min(lags, _CACHED_CELLS // n)), n), np.float32)
+    share = np.zeros(lags * n, np.float32)
     for j in range(start, stop):
-        for least in range(0, lags if own_starts[j] < own_starts[j + 1] else 0, len(share)):
-            beyond = min(least + len(share), lags)
-            for entry in range(own_starts[j], own_starts[j + 1]):
-                t, value = own_rows[entry], own_values[entry]
-                for delta in range(least, min(beyond, reach[t] + 1)):
-                    row, other = share[delta - least], t + direction * delta
-                    for at in range(np.uint64(starts[other]), np.uint64(starts[other + 1])):
-                        row[np.uint32(features[at])] += value * values[at]
-            for delta in range(least, beyond):
-                total, row = sums[j, delta], share[delta - least]
-                for i in range(n):
-                    total[i] += row[i]
-                    row[i] = 0
+        for entry in range(own_starts[j], own_starts[j + 1]):
+            t, value = own_rows[entry], own_values[entry]
+            far = t + direction * min(lags - 1, reach[t])
+            origin = np.uint32((t if direction > 0 else t - lags + 1) * n)  # wraps round, as `cells` does
+            for at in range(np.uint64(starts[min(t, far)]), np.uint64(starts[max(t, far) + 1])):
+                share[np.uint32(cells[at] - origin)] += value * values[at]
+        for delta in range(lags if own_starts[j] < own_starts[j + 1] else 0):
+            total, row = sums[j, delta], share[(delta if direction > 0 else lags - 1 - delta) * n :]
+            for i in range(n):
+                total[i] += row[i]
+                row[i] = 0
+
+
+@kernel
+def _add_narrow(
+    start: int,
+    stop: int,
+    starts: np.ndarray,
+    first: np.ndarray,
+    values: np.ndarray,
+    series: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    # The partners' values around a firing are one stretch of `series`. Four at a time save loads and stores.
+    room = np.zeros(sums.shape[1] + 16, np.float32)
+    share = room[-np.int64(room.ctypes.data // 4) % 16 :][: sums.shape[1]]  # at the start of a cache line
+    at, weight = np.zeros(4, np.uint64), np.zeros(4, np.float32)
+    for j in range(start, stop):
+        for entry in range(starts[j], starts[j + 1], 4):
+            for one in range(4):
+                real = min(entry + one, starts[j + 1] - 1)
+                at[one], weight[one] = first[real] * np.uint64(PANEL), values[real] * (real == entry + one)
+            (a, b, c, d), (u, v, w, x) = at, weight
+            for i in range(np.uint64(len(share))):
+                share[i] += u * series[a + i] + v * series[b + i] + w * series[c + i] + x * series[d + i]
+        total = sums[j]
+        for i in range(len(share) if starts[j] < starts[j + 1] else 0):
+            total[i] += share[i]
+            share[i] = 0

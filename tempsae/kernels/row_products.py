@@ -1,8 +1,8 @@
-"""Gram matrices of chosen columns, added up row by row: over the regression's rows, or over its border rows.
+"""Gram matrices of chosen columns, added up row by row over the regression's border rows.
 
 The product z_{t-l}[j] z_{t-l'}[j'] is in the lag sums for every t that follows both, but the regression has a
 row t only where that token exists and is used. The others are border rows: masked tokens, and the tau
-positions after each sequence's end. They are few, and adding them makes a gathered Gram matrix exact.
+positions after each sequence's end. They are few, and taking them off makes a gathered Gram matrix exact.
 """
 
 from collections.abc import Sequence
@@ -28,23 +28,21 @@ class Columns:
     lag: Tensor
 
 
-def add_row_products(grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int, borders: bool) -> None:
+def add_row_products(grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int) -> None:
     """Add these codes' share to each group's [targets, W, W] Gram matrices."""
     if not grams[0].is_cpu or codes.crowded:
-        add_row_products_plain(grams, groups, codes, tau, borders)
+        add_row_products_plain(grams, groups, codes, tau)
         return
-    by_column = _by_column(codes, tau, borders)
+    by_column = _by_column(codes, tau)
     for gram, group in zip(grams, groups, strict=True):
         spread(_add, len(gram), *by_column, group.source, group.lag, gram, pieces=8)
 
 
-def add_row_products_plain(
-    grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int, borders: bool
-) -> None:
+def add_row_products_plain(grams: Sequence[Tensor], groups: Sequence[Columns], codes: Codes, tau: int) -> None:
     device = grams[0].device
     cells = max(_CELLS, devices.working_bytes(device) // 24)  # a cell's value, and its indices
     for piece in codes.pieces(8192):
-        rows = _rows(piece, tau, borders)
+        rows = _rows(piece, tau)
         lags, tokens = np.nonzero(rows >= 0)
         before = np.full((tau + 1, rows.max(initial=-1) + 1), len(piece))  # a last row of zeros
         before[lags, rows[lags, tokens]] = tokens
@@ -59,9 +57,9 @@ def add_row_products_plain(
                 part.baddbmm_(columns, columns.mT)
 
 
-def _by_column(codes: Codes, tau: int, borders: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+def _by_column(codes: Codes, tau: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """These rows' matrix by column, as starts [lag, feature], rows and values, and its height."""
-    z, rows = codes.z, _rows(codes, tau, borders)
+    z, rows = codes.z, _rows(codes, tau)
     ends = np.cumsum((rows >= 0) @ np.diff(z.indptr).astype(np.int64))
     starts = np.zeros((len(rows), z.shape[1] + 1), np.int64)
     starts[1:, 0] = ends[:-1]
@@ -70,11 +68,11 @@ def _by_column(codes: Codes, tau: int, borders: bool) -> tuple[np.ndarray, np.nd
     return starts, found, values, int(rows.max()) + 1
 
 
-def _rows(codes: Codes, tau: int, borders: bool) -> np.ndarray:
-    """[tau + 1, N]: the number of the row that lies l after each used token, or -1 if it is of the other kind."""
+def _rows(codes: Codes, tau: int) -> np.ndarray:
+    """[tau + 1, N]: the number of the border row that lies l after each used token, or -1 if that is no border."""
     place = np.arange(len(codes)) + tau * (np.cumsum(codes.position == 0) - 1)  # with tau blanks after each sequence
-    wanted = np.full(place[-1] + tau + 1, borders)
-    wanted[place[codes.mask]] = not borders
+    wanted = np.ones(place[-1] + tau + 1, bool)
+    wanted[place[codes.mask]] = False
     number = np.where(wanted, np.cumsum(wanted) - 1, -1).astype(np.int32)
     return np.where(codes.mask, number[place + np.arange(tau + 1)[:, None]], np.int32(-1))
 

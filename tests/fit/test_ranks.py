@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tempsae.devices import CPU
-from tempsae.fit.refit import moments
+from tempsae.fit.refit import lag_table
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.kernels import lasso
@@ -50,7 +50,7 @@ def test_ranks_with_unlike_memory_and_rounding_take_the_same_branches(monkeypatc
             return weights_of(refit(Moments([short_sequences(rank, 300)], N, TAU, CPU, Threads(rank, 2)), 0.03))
 
     descend = lasso.descend
-    monkeypatch.setattr(moments.capacity, "memory", lambda: 1 if here.rank else 1 << 40)
+    monkeypatch.setattr(lag_table.capacity, "memory", lambda: 1 if here.rank else 1 << 40)
     monkeypatch.setattr(lasso, "descend", lambda gram, penalty, u: descend(gram, penalty * (1 + 0.3 * here.rank), u))
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(fit, range(2))

@@ -9,11 +9,11 @@ from scipy import optimize, sparse
 
 from tempsae.codes import Codes
 from tempsae.devices import CPU
-from tempsae.fit.refit import moments
+from tempsae.fit.refit import lag_table, moments, solver
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import COINCIDENCES, refit
 from tempsae.graph.ranking import top_edges
-from tempsae.kernels import lag_grams, lasso
+from tempsae.kernels import lag_grams, lag_sums, lasso, screening
 from tempsae.kernels.lag_sums import add_lag_sums, add_lag_sums_plain, add_lag_sums_scattered
 from tempsae.kernels.row_products import Columns, add_row_products, add_row_products_plain
 from tempsae.model.relations import Edges
@@ -64,14 +64,20 @@ def some_columns(width=30):
     return Columns(*(torch.randint(top, (7, width), generator=generator) for top in (N, TAU + 1)))
 
 
+def with_common_features(monkeypatch):
+    """Have nine features taken as dense, repeated to fill a panel."""
+    monkeypatch.setattr(lag_table, "_common_features", lambda usage: np.arange(32) % 9 + 4)
+
+
 @pytest.fixture(params=["whole", "in blocks", "direct"])
 def sums(request, monkeypatch):
-    monkeypatch.setattr(moments, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(lag_table, "BLOCK_BYTES", 3000)
+    with_common_features(monkeypatch)
     monkeypatch.setattr(moments, "SLAB_BYTES", 3500)
     monkeypatch.setattr(moments, "GRAM_BYTES", 1)
     monkeypatch.setattr(Moments, "prefers_direct", lambda *_: request.param == "direct")
     if request.param != "whole":
-        monkeypatch.setattr(moments, "TABLE_BYTES", 0)
+        monkeypatch.setattr(lag_table, "TABLE_BYTES", 0)
     codes = short_sequences()
     return codes, Moments(list(codes.pieces(2000)), N, TAU, CPU)
 
@@ -126,6 +132,19 @@ def test_columns_beyond_the_first_candidates_are_found(monkeypatch):
     assert (expected != 0).sum((1, 2)).max() > 12
     monkeypatch.setattr("tempsae.fit.refit.solver.NEW_COLUMNS", 4)
     np.testing.assert_allclose(weights_of(refit(found, 0.004)), expected, atol=3e-3)
+
+
+def test_rough_rounds_change_no_weight(monkeypatch):
+    z = short_sequences().z.toarray()[:5000]
+    z[:, 7] = 1 + np.arange(5000) % 100  # a feature of position, whose borders are unlike the rest
+    found = Moments([codes_of(z, [100] * 50, np.arange(5000) % 100 > 0)], N, TAU, CPU)
+    expected, grams, asked = weights_of(refit(found, 0.02)), found.grams, []
+    position = Columns(torch.full((1, TAU + 1), 7), torch.arange(TAU + 1)[None])
+    assert torch.linalg.eigvalsh(next(grams([position], rough=True))).min() > 0
+    monkeypatch.setattr(solver, "ROUGH_WORK", 0)
+    monkeypatch.setattr(found, "grams", lambda groups, rough: asked.append(rough) or grams(groups, rough))
+    np.testing.assert_allclose(weights_of(refit(found, 0.02)), expected, atol=2e-3)
+    assert asked[0] and not asked[-1] and expected.any()
 
 
 def test_a_refit_that_runs_out_of_rounds_says_so(monkeypatch):
@@ -191,21 +210,31 @@ def test_lag_sums_match_their_twin(add, direction, monkeypatch):
     torch.testing.assert_close(fast, plain)
 
 
-def test_lag_sums_of_wide_codes_take_a_few_lags_at_a_time():
-    z = sparse.random_array((50, 20_000), density=0.01, rng=0).toarray()
-    codes, (fast, plain) = codes_of(z, [20, 30]), torch.zeros(2, 40, TAU + 2, 20_000)
+def test_narrow_lag_sums_match_their_twin():
+    codes, partners = short_sequences(count=60), np.arange(64) * 5 % N
+    fast, plain = torch.zeros(2, 2, N, 2 * TAU + 1, 32)
+    lag_sums.add_narrow_lag_sums(fast, codes, partners)
+    lag_sums.add_narrow_lag_sums_plain(plain, codes, partners)
+    assert plain[:, :, 0].any()
+    torch.testing.assert_close(fast, plain)
+
+
+def test_lag_sums_hold_where_the_dense_matrix_has_over_four_billion_cells():
+    small, before = codes_of(sparse.random_array((50, 20_000), density=0.01, rng=0).toarray(), [20, 30]), 214_720
+    blank = np.zeros(before, np.int32)
+    codes = Codes.joined([Codes(sparse.csr_array((before, 20_000), dtype=np.float32), blank > 0, *[blank] * 3), small])
+    fast, plain = torch.zeros(2, 40, TAU + 2, 20_000)
     add_lag_sums(fast, codes.z[:, :40], codes)
-    add_lag_sums_plain(plain, codes.z[:, :40], codes)
+    add_lag_sums_plain(plain, small.z[:, :40], small)
     assert plain[:, -1].any()
     torch.testing.assert_close(fast, plain)
 
 
-@pytest.mark.parametrize("borders", [True, False])
-def test_row_products_match_their_twin(borders):
+def test_row_products_match_their_twin():
     groups = [some_columns(), some_columns(width=4)]
     fast, plain = ([torch.ones(7, width, width) for width in (30, 4)] for _ in range(2))
-    add_row_products(fast, groups, short_sequences(count=60), TAU, borders)
-    add_row_products_plain(plain, groups, short_sequences(count=60), TAU, borders)
+    add_row_products(fast, groups, short_sequences(count=60), TAU)
+    add_row_products_plain(plain, groups, short_sequences(count=60), TAU)
     assert all((gram != 1).any() for gram in plain)
     torch.testing.assert_close(fast, plain)
 
@@ -216,7 +245,11 @@ def test_gram_kernels_match_their_twins():
     table, rows = torch.rand(N, TAU + 1, N), torch.rand(TAU + 1, TAU + 1)
     means = (torch.rand(7, 30), torch.rand(7, 30, TAU + 1), rows + rows.T, columns.lag)
     for fast, plain, arguments in [
-        (lag_grams.gather, lag_grams.gather_plain, (table, columns.source, columns.lag)),
+        (
+            lag_grams.gather,
+            lag_grams.gather_plain,
+            (table[:14], torch.arange(N).sub(10).clamp(min=-1), columns.source, columns.lag),
+        ),
         (lag_grams.centre, lag_grams.centre_plain, means),
     ]:
         one, other = torch.ones(2, 7, 30, 30)
@@ -226,6 +259,15 @@ def test_gram_kernels_match_their_twins():
         torch.testing.assert_close(one, other)
     parts = (table[3:14], table[:, :, 3:14], torch.tensor([0, 5, 6, 23]))
     assert torch.equal(lag_grams.slab(*parts), lag_grams.slab_plain(*parts))
+
+
+def test_screening_matches_its_twin():
+    torch.manual_seed(0)
+    terms = screening.Terms(
+        torch.tensor([0, 1, 9, 30]), *(one[0] for one in vars(some_columns()).values()), torch.randn(30)
+    )
+    parts = (torch.randn(N, 2 * TAU + 1, 19), terms, torch.rand(TAU + 1, TAU + 1), torch.rand(19))
+    torch.testing.assert_close(screening.sizes(*parts), screening.sizes_plain(*parts))
 
 
 def test_coordinate_descent_matches_its_twin():

@@ -13,8 +13,8 @@ from scipy import sparse
 from torch import Tensor
 
 from tempsae import devices, progress
-from tempsae.artifacts import capacity
 from tempsae.codes import Codes
+from tempsae.fit.refit.lag_table import LagTable, table_bytes
 from tempsae.kernels import lag_grams
 from tempsae.kernels.lag_sums import add_lag_sums
 from tempsae.kernels.row_products import Columns, add_row_products
@@ -23,23 +23,14 @@ from tempsae.model.relations import Edges
 from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE, Ranks
 
-TABLE_BYTES = 4 << 30  # larger lag sums are not kept, but computed again from the codes, a block at a time
 DIRECT_WORK = 1e8  # operations
 GRAM_BYTES = 2 << 30
-BLOCK_BYTES = 1 << 29
 SLAB_BYTES = 24 << 20  # small enough to stay in the cache
-
-
-def _table_bytes(n: int, tau: int, device: torch.device) -> int:
-    """The size of the lag sums if they are to be kept, or else 0."""
-    size = 4 * (tau + 1) * n * n
-    gpu = devices.memory(device)
-    return size if size <= (gpu // 3 if gpu else min(TABLE_BYTES, capacity.memory() // 4)) else 0
 
 
 def memory_needed(n: int, tau: int, device: torch.device) -> int:
     """Roughly, for a refit: the lag sums, the Gram matrices, the means at the borders, and a GPU's work on them."""
-    kept = _table_bytes(n, tau, device) + min(GRAM_BYTES, 4 * n * 256**2) + 12 * n * (tau + 1) ** 2
+    kept = table_bytes(n, tau, device) + min(GRAM_BYTES, 4 * n * 256**2) + 12 * n * (tau + 1) ** 2
     return kept + devices.working_bytes(device)
 
 
@@ -57,32 +48,29 @@ class Moments:
         self.pairs = self.rows.diagonal().clamp(min=1)
         self.lag_means = (self._sums.diagonal(dim1=1, dim2=2) / self.pairs).T.contiguous()  # [tau + 1, n]
         self._later_means = (self._sums[:, 0] / self.pairs).T.contiguous()
-        self._table = self._lag_sums(0, n, 1) if ranks.all(_table_bytes(n, tau, device) > 0, device) else None
-        self._block = n if self._table is not None else max(1, BLOCK_BYTES // (4 * (tau + 1) * n))
-
-    def _lag_sums(self, first: int, count: int, direction: int) -> Tensor:
-        sums = torch.zeros(min(count, self.n - first), self.tau + 1, self.n, device=self.device)
-        done = 0
-        for codes in self._chunks:
-            add_lag_sums(sums, codes.z[:, first : first + count], codes, direction)
-            if count == self.n:
-                done += int(codes.mask.sum()) * self.ranks.size
-                progress.step("Lag statistics", min(done, self.usage.tokens), self.usage.tokens)
-        return self.ranks.sum(sums)
+        lags = torch.arange(tau + 1, device=device)
+        # [l, l'] the share of a lag sum's terms that the regression has, if the borders are like the rest.
+        self._apart = lags[:, None] - lags
+        self.scale = self.rows / self.pairs[self._apart.abs()]
+        self._table = LagTable(chunks, self.usage, tau, device, ranks)
 
     def slabs(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """For each block J of features, centred sums [s, tau + delta, j] of z_t[j] z_{t+delta}[features[s]]."""
         early, late = self.lag_means, self._later_means * self.pairs[:, None]
         of_features = torch.cat([early[1:].flip(0), late])[:, features].T[:, :, None]
         of_sources = torch.cat([late[1:].flip(0), early])
-        step = max(1, SLAB_BYTES // (4 * (2 * self.tau + 1) * min(self.n, 3072)))  # narrower ones would not vectorise
-        for first in range(0, self.n, self._block):
-            if self._table is None:
-                ahead = self._lag_sums(first, self._block, 1)
-                behind = self._lag_sums(first, self._block, -1).permute(2, 1, 0)
+        size = max(SLAB_BYTES, devices.working_bytes(self.device) // 8)
+        step = max(
+            1, size // (4 * (2 * self.tau + 1) * min(max(len(features), 256), 3072))
+        )  # narrower ones would not vectorise
+        kept = self._table.kept
+        for first in range(0, self.n, self._table.block if kept is None else self.n):
+            if kept is None:
+                sources = np.arange(first, min(first + self._table.block, self.n))
+                ahead, behind = self._table.rows(sources, 1), self._table.rows(sources, -1).permute(2, 1, 0)
                 progress.step("Refit: checking a block at a time", first + len(ahead), self.n)
             else:
-                ahead = behind = self._table
+                ahead = behind = kept
             for start in range(0, len(ahead), step):
                 slab = lag_grams.slab(ahead[start : start + step], behind[:, :, start : start + step], features)
                 block = slice(first + start, first + start + slab.shape[2])
@@ -93,7 +81,7 @@ class Moments:
         entries = np.minimum(np.bincount(residuals.target, self.usage.count[residuals.source]), self.usage.tokens)
         firings = self.usage.count.sum()
         work = (self.tau + 1) * (entries.sum() * firings / max(self.usage.tokens, 1) + 10 * firings + 10 * self.n**2)
-        return work < DIRECT_WORK or (self._table is None and entries.sum() < 4 * firings)
+        return work < DIRECT_WORK or (self._table.kept is None and entries.sum() < firings)
 
     def gradients(self, residuals: Edges) -> Iterator[tuple[slice, Tensor]]:
         """For each block of residuals, their exact products [residual, lag, source] with every column.
@@ -101,8 +89,8 @@ class Moments:
         Residual r, counted from 0, is the sum of weight x column (source, lag) over the edges with target r.
         """
         count, means = residuals.target.max() + 1, self.lag_means.cpu().numpy()
-        for first in range(0, count, self._block):
-            block = slice(first, min(first + self._block, count))
+        for first in range(0, count, self._table.block):
+            block = slice(first, min(first + self._table.block, count))
             source, target, lag, weight = residuals.take((residuals.target >= first) & (residuals.target < block.stop))
             size, target = block.stop - first, target - first
             gradient = torch.zeros(size, self.tau + 1, self.n, device=self.device)
@@ -127,24 +115,38 @@ class Moments:
             progress.step("Refit: checking a block at a time", block.stop, count)
             yield block, gradient
 
-    def grams(self, groups: Sequence[Columns]) -> Iterator[Tensor]:
-        """The exact [targets, W, W] Gram matrices of each group's columns, from as few passes as memory allows."""
-        for some in runs_of(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
-            yield from self._grams(some)
+    def grams(self, groups: Sequence[Columns], rough: bool = False) -> Iterator[Tensor]:
+        """The [targets, W, W] Gram matrices of each group's columns, from as few passes as memory allows.
 
-    def _grams(self, groups: Sequence[Columns]) -> list[Tensor]:
+        `rough` ones are many times quicker: they are those of a regression that keeps its border rows.
+        """
+        for some in runs_of(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
+            yield from self._grams(some, rough)
+
+    def _grams(self, groups: Sequence[Columns], rough: bool) -> list[Tensor]:
         grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
-        # With the lag sums at hand, take the border rows from them. Without, add up the regression's own rows.
-        for codes in self._chunks:
-            add_row_products(grams, groups, codes, self.tau, borders=self._table is not None)
+        used = torch.cat([group.source.flatten() for group in groups]).unique()
+        if not rough:
+            among_used = [Columns(torch.searchsorted(used, group.source), group.lag) for group in groups]
+            for codes in self._chunks:
+                add_row_products(grams, among_used, codes.only(used.cpu().numpy()), self.tau)
+            for gram in grams:
+                self.ranks.sum(gram).neg_()
+        for sources, sums in self._table.blocks(used.cpu().numpy()):
+            place = np.full(self.n, -1)
+            place[sources] = np.arange(len(sources))
+            for group, gram in zip(groups, grams, strict=True):
+                lag_grams.gather(gram, sums, torch.from_numpy(place).to(self.device), group.source, group.lag)
         for group, gram in zip(groups, grams, strict=True):
-            self.ranks.sum(gram)
-            if self._table is not None:
-                lag_grams.gather(gram.neg_(), self._table, group.source, group.lag)
-        for group, gram in zip(groups, grams, strict=True):
-            mean, sums = self.lag_means[group.lag, group.source], self._sums[group.source, group.lag]
-            lag_grams.centre(gram, mean, sums, self.rows, group.lag)
+            lag_grams.centre(gram, *self._centring(group, rough), group.lag)
         return grams
+
+    def _centring(self, group: Columns, rough: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if not rough:
+            return self.lag_means[group.lag, group.source], self._sums[group.source, group.lag], self.rows
+        apart = self._apart[group.lag]  # with the border rows, only the distance between two lags matters
+        sums = self._sums[group.source[:, :, None], apart.clamp(min=0), (-apart).clamp(min=0)]
+        return self.lag_means[0, group.source], sums, self.pairs[self._apart.abs()]
 
 
 def _add_border_means(codes: Codes, rows: np.ndarray, sums: np.ndarray) -> None:

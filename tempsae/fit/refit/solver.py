@@ -6,7 +6,7 @@ With N rows and the columns of `moments`, target i minimises
 
 where c is a feature's effective count. The last term stops a few chance meetings of two rare features from
 making an edge. Each round checks the optimality condition of every column, lets the columns that come near
-to breaking it into the target's working set, and solves that set exactly.
+to breaking it into the target's working set, and solves that set exactly. On much data, a few rough rounds come first.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,12 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from tempsae import progress
 from tempsae.errors import TempsaeError
 from tempsae.fit.refit.moments import Moments
-from tempsae.kernels import lasso
+from tempsae.kernels import lasso, screening
 from tempsae.kernels.row_products import Columns
-from tempsae.kernels.topk import top_indices
 from tempsae.model.relations import Edges, Relations
 
 COINCIDENCES = 3.0
@@ -32,7 +30,11 @@ ROUNDS = 24
 NEW_COLUMNS = 64  # the most that join a working set in one round
 NEAR = 0.75  # a column joins the working set at this share of the level that calls for another round
 UNSOLVED = 1.1  # at the optimum no gradient exceeds its penalty, and one this many times it is no rounding
+ROUGH_ROUNDS = 3
+ROUGH_KEPT = 0.8  # of its penalty, which a column's rough gradient must reach for it to stay
+ROUGH_WORK = 1e8  # operations on the border rows, from which rough rounds save more than they cost
 _GROUP = 256
+_CANDIDATES = 1 << 22  # held at once
 
 Sources = Literal["all", "delayed", "own"]
 
@@ -51,7 +53,15 @@ class _Sets:
     weight: Tensor
 
     def take(self, chosen: Tensor) -> "_Sets":
-        return _Sets(self.target[chosen], self.column[chosen], self.weight[chosen])
+        chosen = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen
+        return _Sets(*(part.index_select(0, chosen) for part in (self.target, self.column, self.weight)))
+
+    def largest(self, count: int) -> tuple["_Sets", Tensor]:
+        """Each target's `count` largest weights, and their places among its own."""
+        ordered = _Sets.joined(self.take(self.weight.argsort(descending=True, stable=True)))
+        slot = torch.arange(len(self.target), device=self.target.device)
+        slot -= torch.searchsorted(ordered.target, ordered.target)
+        return ordered.take(slot < count), slot[slot < count]
 
     @staticmethod
     def joined(*parts: "_Sets") -> "_Sets":
@@ -106,76 +116,98 @@ class _Problem:
 
     def optimise(self) -> _Sets:
         sets = _Sets(self.live[:0], self.live[:0], self.sd[:0])
+        usage, tau = self.moments.usage, self.moments.tau
+        borders = usage.tokens * (1 - float(self.moments.pairs[-1] / self.moments.pairs[0]))
+        if sketched := self.settled > 0.85 and borders * self.n * tau > ROUGH_WORK:
+            sets = self.sketch(sets)
         targets = self.live
         for number in range(ROUNDS + 1):
-            if not len(targets):
-                break
-            score, column = self.screen(sets, targets)
-            unsettled = score[:, 0] > self.settled
-            targets, score, column = targets[unsettled], score[unsettled], column[unsettled]
+            new, targets, worst = self.screen(sets, targets)
             progress.step("Refit: features settled", self.n - len(targets), self.n, f"round {number + 1}")
             if not len(targets):
                 break
             if number == ROUNDS:
                 progress.warn(
                     f"The refit did not settle for {len(targets)} features: a column left out reaches "
-                    f"{score.max():.2f} times its penalty, and {self.settled:.2f} is the aim. Raise --refit-penalty."
+                    f"{worst:.2f} times its penalty, and {self.settled:.2f} is the aim. Raise --refit-penalty."
                 )
                 break
-            row, slot = (score > NEAR * self.settled).nonzero(as_tuple=True)
-            new = _Sets(targets[row], column[row, slot], torch.zeros_like(row, dtype=torch.float32))
-            busy = torch.isin(sets.target, targets)
-            solved, slack = self.solve(_Sets.joined(sets.take(busy), new), targets)
             # The first rounds let in many redundant columns. Later sets only grow, so the rounds cannot cycle.
-            sets = _Sets.joined(sets.take(~busy), solved.take(slack > self.settled / 3) if number < 3 else solved)
+            sets = self.extended(sets, new, targets, self.settled / 3 if number < 3 and not sketched else -1)
         return sets
 
-    def screen(self, sets: _Sets, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """For each target, the columns outside its set with the largest |gradient| / penalty, largest first."""
-        n, device = self.n, targets.device
-        sets = sets.take(torch.isin(sets.target, targets))
-        member, member_lag, member_source = torch.searchsorted(targets, sets.target), sets.column // n, sets.column % n
-        best = torch.zeros(len(targets), NEW_COLUMNS, device=device)
-        best_column = torch.zeros_like(best, dtype=torch.int64)
-        for rows, block, score in self._gradients(sets, targets):
-            target, source = targets[rows, None], torch.arange(block.start, block.stop, device=device)
-            for at in range(self.moments.tau + 1):
-                score[:, at].abs_().div_(self.penalty(target, source, at))
-            score[:, 0] *= (self.order[source] < self.order[target]) & (self.sources == "all")
-            inside = (
-                (member >= rows.start)
-                & (member < rows.stop)
-                & (member_source >= block.start)
-                & (member_source < block.stop)
-            )
-            score[member[inside] - rows.start, member_lag[inside], member_source[inside] - block.start] = 0
-            score = score.flatten(1)
-            where = top_indices(score, min(NEW_COLUMNS, score.shape[1]))
-            column = where // len(source) * n + source[where % len(source)]
-            best[rows], chosen = torch.cat([best[rows], score.gather(1, where)], 1).topk(NEW_COLUMNS)
-            best_column[rows] = torch.cat([best_column[rows], column], 1).gather(1, chosen)
-        self.moments.ranks.agree(best, best_column)  # unlike devices round differently, and would choose other sets
-        return best, best_column
+    def sketch(self, sets: _Sets) -> _Sets:
+        """Sets that are nearly the final ones, solved exactly.
 
-    def _gradients(self, sets: _Sets, targets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Every column's product with every target's residual, in tiles [targets, lag, sources]."""
-        moments, tau = self.moments, self.moments.tau
+        Most columns that a round lets in get no weight, and the common features among them are the costly ones to
+        correct for the borders. So they are tried, and dropped, with Gram matrices that are not corrected.
+        """
+        targets = self.live
+        for number in range(ROUGH_ROUNDS):
+            progress.step("Refit: finding candidates", number, ROUGH_ROUNDS)
+            new, targets, _ = self.screen(sets, targets, rough=True)
+            sets = self.extended(sets, new, targets, ROUGH_KEPT, rough=True)
+        progress.step("Refit: finding candidates", ROUGH_ROUNDS, ROUGH_ROUNDS)
+        return self.solve(_Sets(sets.target, sets.column, torch.zeros_like(sets.weight)), sets.target.unique())[0]
+
+    def extended(self, sets: _Sets, new: _Sets, targets: Tensor, least: float, rough: bool = False) -> _Sets:
+        """With these targets' sets solved again, keeping the columns whose |gradient| / penalty is above `least`."""
+        busy = torch.isin(sets.target, targets)
+        solved, slack = self.solve(_Sets.joined(sets.take(busy), new), targets, rough)
+        return _Sets.joined(sets.take(~busy), solved.take(~(slack <= least)))  # a NaN stays, to be reported
+
+    def screen(self, sets: _Sets, targets: Tensor, rough: bool = False) -> tuple[_Sets, Tensor, float]:
+        """The columns to add, the targets that are not yet settled, and the largest |gradient| / penalty left out."""
+        sets, width = sets.take(torch.isin(sets.target, targets)), self.n * len(self.lags)
+        members, found = sets.target * width + sets.column, [sets.take(sets.target < 0)]  # a weight here is a score
+
+        def best() -> tuple[_Sets, Tensor]:
+            every = _Sets.joined(*found)
+            return every.take(~torch.isin(every.target * width + every.column, members)).largest(NEW_COLUMNS)
+
+        for rows, block, size in self._gradients(sets, targets, rough) if len(targets) else ():
+            found.append(self._near(size, targets[rows], block))
+            if sum(len(part.target) for part in found) > _CANDIDATES:
+                found = [best()[0]]
+        chosen, slot = best()
+        score = torch.zeros(len(targets), NEW_COLUMNS, device=targets.device)
+        column, row = torch.zeros_like(score, dtype=torch.int64), torch.searchsorted(targets, chosen.target)
+        score[row, slot], column[row, slot] = chosen.weight, chosen.column
+        self.moments.ranks.agree(score, column)  # unlike devices round differently, and would choose other sets
+        unsettled = score[:, 0] > self.settled
+        row, slot = (score * unsettled[:, None]).nonzero(as_tuple=True)
+        new = _Sets(targets[row], column[row, slot], torch.zeros_like(row, dtype=torch.float32))
+        return new, targets[unsettled], float(chosen.weight.max()) if len(chosen.weight) else 0.0
+
+    def _near(self, size: Tensor, targets: Tensor, block: slice) -> _Sets:
+        """The columns of a tile whose gradient comes near to their penalty, with that ratio for a weight."""
+        floor = NEAR * self.settled * self.moments.usage.tokens * self.sd[targets, None] * self.by_lag  # a lower bound
+        row, lag = (size.amax(2) > floor).nonzero(as_tuple=True)
+        size = size[row, lag]
+        which, source = (size > floor[row, lag, None]).nonzero(as_tuple=True)
+        size, target, source, lag = size[which, source], targets[row[which]], source + block.start, lag[which]
+        allowed = (lag > 0) | ((self.order[source] < self.order[target]) & (self.sources == "all"))
+        score = size * self.sd[source] / self.penalty(target, source, lag)
+        return _Sets(target, lag * self.n + source, score).take(allowed & (score > NEAR * self.settled))
+
+    def _gradients(self, sets: _Sets, targets: Tensor, rough: bool) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Every column's |product| with every target's residual, over its sd, in tiles [targets, lag, sources]."""
+        moments = self.moments
         terms = _Sets.joined(_Sets(targets, targets, -torch.ones_like(self.sd[targets])), sets.take(sets.weight != 0))
         source, row, lag = terms.column % self.n, torch.searchsorted(targets, terms.target), terms.column // self.n
         residuals = Edges(*(part.cpu().numpy() for part in (source, row, lag, terms.weight)))
-        if moments.prefers_direct(residuals):
-            yield from ((rows, slice(0, self.n), pull) for rows, pull in moments.gradients(residuals))
+        if not rough and moments.prefers_direct(residuals):
+            for rows, gradients in moments.gradients(residuals):
+                yield rows, slice(0, self.n), gradients.abs_().div_(self.sd)
             return
         features, feature = source.unique(return_inverse=True)
-        starts = torch.searchsorted(terms.target, targets)
-        scale = moments.rows / moments.pairs[(self.lags[:, None] - self.lags).abs()]
-        by_lag = [(feature * (2 * tau + 1) + tau + at - lag, terms.weight * scale[at, lag]) for at in range(tau + 1)]
+        starts = torch.searchsorted(row, torch.arange(len(targets) + 1, device=row.device))
+        listed = screening.Terms(starts, feature, lag, terms.weight)
+        scale = torch.ones_like(moments.scale) if rough else moments.scale
         for block, slab in moments.slabs(features):
-            table = slab.flatten(0, 1)
-            gradients = [embedding_bag(index, table, starts, mode="sum", per_sample_weights=w) for index, w in by_lag]
-            yield slice(0, len(targets)), block, torch.stack(gradients, 1)
+            yield slice(None), block, screening.sizes(slab, listed, scale, 1 / self.sd[block])
 
-    def solve(self, sets: _Sets, targets: Tensor) -> tuple[_Sets, Tensor]:
+    def solve(self, sets: _Sets, targets: Tensor, rough: bool = False) -> tuple[_Sets, Tensor]:
         """The sets with their best weights, and each column's |gradient| / penalty there."""
         starts = torch.searchsorted(sets.target, targets)
         sizes = torch.searchsorted(sets.target, targets, right=True) - starts
@@ -188,7 +220,7 @@ class _Problem:
             groups.append(Columns(column % self.n, column // self.n))
             places.append((entry, real))
         weight, slack = sets.weight.clone(), torch.zeros_like(sets.weight)
-        for group, (entry, real), gram in zip(groups, places, self.moments.grams(groups), strict=True):
+        for group, (entry, real), gram in zip(groups, places, self.moments.grams(groups, rough), strict=True):
             penalty = self.penalty(group.source[:, :1], group.source, group.lag)
             varies = gram.diagonal(dim1=1, dim2=2) > 1e-5 * self.moments.usage.tokens * self.sd[group.source] ** 2
             penalty[~(real & varies)] = torch.inf
@@ -198,5 +230,6 @@ class _Problem:
             weight[entry[real]] = u[real]
             slack[entry[real]] = (lasso.correlations(gram, u).abs() / penalty)[real]
         self.moments.ranks.agree(weight, slack)
-        self.worst_slack.scatter_reduce_(0, sets.target, slack, "amax", include_self=False)
+        if not rough:
+            self.worst_slack.scatter_reduce_(0, sets.target, slack, "amax", include_self=False)
         return _Sets(sets.target, sets.column, weight), slack
