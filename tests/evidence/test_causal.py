@@ -139,8 +139,8 @@ def test_pairs_with_no_effect_do_not_pass(run, mode):
 @each_mode
 def test_a_result_depends_on_no_batch_and_no_other_edge(run, text_run, mode):
     """The planted model has large effects, and the random one has attention that depends on position."""
-    a, b, c = np.argsort(-Run(text_run).relations.count)[:3].tolist()
-    for one, source, target in ((run, LEVER, TARGET[mode]), (Run(text_run), a, b)):
+    busiest = np.argsort(-Run(text_run).relations.count)[:3].tolist()
+    for one, source, target, c in ((run, LEVER, TARGET[mode], 5), (Run(text_run), *busiest)):
         links = [link(source, target, 1, 2), link(c, target, 4), link(source, 3), link(2, c, 2, 3)]
         together = estimates(one, mode, links, samples=8)[0]
         (alone,) = estimates(one, mode, links[:1], samples=8, batch_size=1)
@@ -225,7 +225,7 @@ def test_a_refusal_leaves_the_run_as_it_was(run, options, cause):
     assert sorted(run.path.rglob("*")) == before
 
 
-@pytest.mark.parametrize("hook", ["input", "mlp"])
+@pytest.mark.parametrize("hook", ["input", "z"])
 def test_patching_refuses_a_site_that_it_cannot_reach(run, hook):
     run.site = replace(run.site, hook=hook)
     with pytest.raises(InputError, match="--mode ablate"):

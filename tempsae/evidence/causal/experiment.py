@@ -11,7 +11,7 @@ from tempsae import progress
 from tempsae.artifacts import files
 from tempsae.edges import Link
 from tempsae.errors import InputError
-from tempsae.evidence.causal import passages, patching, trials, verdicts
+from tempsae.evidence.causal import passages, patching, trials, upstream, verdicts
 from tempsae.evidence.causal.subject import Subject
 from tempsae.evidence.causal.trials import Outcome, Place, Trial
 from tempsae.evidence.causal.verdicts import CLEAN, EDITED, OTHER, Estimate, Mode
@@ -36,7 +36,7 @@ class Experiment:
 
     @property
     def can_patch(self) -> bool:
-        return self.model.site.hook in ("input", "middle", "output") and bool(patching.upstream(self.model.site))
+        return self.model.site.in_stream and bool(upstream.points(self.model.site))
 
     def check(self) -> None:
         """Refuse a run or a model that this mode cannot handle."""
@@ -44,8 +44,8 @@ class Experiment:
         self.run.dictionary.require_autoencoder("`intervene`")
         if mode == "patch" and not self.can_patch:
             raise InputError(
-                f"--mode patch needs a site on the residual stream with a block before it, and this run reads {site}. "
-                "Use --mode ablate."
+                f"--mode patch needs a site in the residual stream's space with attention before it, and this run "
+                f"reads {site}. Use --mode ablate."
             )
         if len(self._live) < 3:
             raise InputError("Controls need a third feature that fires. Train with more --latents.")
@@ -122,6 +122,6 @@ class Experiment:
             row[:arms] = outcome.target[:arms].sum(1)
         found = verdicts.estimate(self.mode, np.array([trial.place.document for trial, _ in tried]), targets)
         if self.mode == "patch" and tried:
-            source = sum(outcome.source for _, outcome in tried)
+            source = np.sum([outcome.source for _, outcome in tried], axis=0)
             found = replace(found, source_left=float(source[EDITED] / source[CLEAN]))
         return replace(found, edited=passages.typical(self._vocabulary, tried))

@@ -1,14 +1,12 @@
 """The model and the dictionary under test, on one device."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tempsae import devices
 from tempsae.errors import TempsaeError
-from tempsae.evidence.causal.trials import Trial
 from tempsae.lm.language_model import LanguageModel
 from tempsae.runs.folder import Run
 
@@ -24,26 +22,16 @@ class Subject:
         self.lengths = self.dictionary.weights["W_dec"].norm(dim=1)
         self._cutoff = run.manifest.outlier_cutoff or np.inf
 
-    def send(self, values: Sequence[int] | np.ndarray) -> Tensor:
+    def send(self, values: ArrayLike) -> Tensor:
         return devices.send(torch.from_numpy(np.array(values, np.int64)), self.model.device)
-
-    def features(self, trials: Sequence[Trial]) -> tuple[Tensor, Tensor]:
-        """The feature that each arm edits, as [4, trials], and the targets. An arm with none names the source."""
-        rows = [
-            (t.link.source, t.link.source, t.control, t.link.source if t.other is None else t.other) for t in trials
-        ]
-        return self.send(np.transpose(rows)), self.send([trial.link.target for trial in trials])
-
-    def usable(self, x: Tensor, tokens: Tensor) -> Tensor:
-        """Whether training would have used each of these tokens, none of which starts a sequence."""
-        return self.model.usable(tokens, torch.ones_like(tokens), x.norm(dim=-1), self._cutoff)
 
     def activation(self, x: Tensor, tokens: Tensor, features: Tensor) -> Tensor:
         """One feature at each of [..., d] vectors: 0 at a masked token, and NaN where the model overflowed."""
         size = max(1, _CELLS // self.dictionary.features)
         pieces = zip(x.flatten(0, -2).split(size), features.expand(tokens.shape).flatten().split(size), strict=True)
         found = torch.cat([self.dictionary.encode(piece).gather(1, chosen[:, None]) for piece, chosen in pieces])
-        return (found.view(tokens.shape) * self.usable(x, tokens)).where(x.isfinite().all(-1), torch.nan)
+        used = self.model.usable(tokens, torch.ones_like(tokens), x.norm(dim=-1), self._cutoff)
+        return (found.view(tokens.shape) * used).where(x.isfinite().all(-1), torch.nan)
 
     def fetch(self, values: Tensor) -> np.ndarray:
         found = values.cpu().numpy()

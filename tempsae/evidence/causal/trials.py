@@ -15,10 +15,11 @@ from tempsae.errors import InputError
 from tempsae.evidence.causal.verdicts import LEAST_DOCUMENTS
 from tempsae.runs.folder import Run
 
-CONTEXT = 16  # tokens that the model sees before the source
+CONTEXT = 8  # tokens that the model sees before the source
 PROMPT = 12  # tokens of a prompt to steer
+OTHERS = 3  # features at most that serve as an edge's other feature
 PER_DOCUMENT = 4  # firings at most
-STRONG = 0.5  # of the source's activation in its LEAST_DOCUMENTS-th strongest document
+STRONG = 0.3  # of the source's activation in its LEAST_DOCUMENTS-th strongest document
 
 
 class Place(NamedTuple):
@@ -27,7 +28,7 @@ class Place(NamedTuple):
     at: int  # the token that is edited
     activation: float = 0.0  # the source's
     repeated: bool = False
-    others: tuple[int, ...] = ()  # the two strongest other features at that token
+    others: tuple[int, ...] = ()  # the few strongest other features at that token, in order
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,13 @@ class Trial:
     link: Link
     place: Place
     control: int  # a random feature
-    other: int | None  # the strongest feature at the token, besides the source and the target
+    other: int | None  # a strong feature at the same token, besides the source and the target
     draws: np.ndarray  # a number in [0, 1) for each token to be sampled
+
+    @property
+    def last_arm(self) -> int:
+        """The feature that the OTHER arm removes. With none to remove, that arm is run and ignored."""
+        return self.link.source if self.other is None else self.other
 
 
 class Outcome(NamedTuple):
@@ -52,8 +58,10 @@ def trials(link: Link, places: Sequence[Place], live: np.ndarray, seed: int) -> 
     generator = np.random.default_rng([seed, link.source, link.target, link.lag_low, link.lag_high])
     controls = generator.choice(np.setdiff1d(live, [link.source, link.target]), len(places))
     draws = generator.random((len(places), link.lag_high))
+    beside = Counter(one for place in places for one in place.others if one != link.target)
+    common = dict(beside.most_common(OTHERS))
     return [
-        Trial(link, place, int(control), next((one for one in place.others if one != link.target), None), draw)
+        Trial(link, place, int(control), next((one for one in place.others if one in common), None), draw)
         for place, control, draw in zip(places, controls, draws, strict=True)
     ]
 
@@ -102,9 +110,9 @@ def firings(run: Run, links: Sequence[Link], samples: int, context: int, fixed_t
 def _place(codes: Codes, row: int, source: int, before: int, after: int, repeated: bool) -> Place:
     at, span = min(before, int(codes.position[row])), slice(*codes.z.indptr[row : row + 2])
     features, values = codes.z.indices[span], codes.z.data[span]
-    others = [int(features[one]) for one in np.argsort(-values)[:3] if features[one] != source and values[one] > 0]
+    others = [int(features[one]) for one in np.argsort(-values)[:5] if features[one] != source and values[one] > 0]
     tokens, activation = codes.tokens[row - at : row + 1 + after].copy(), float(values[features == source][0])
-    return Place(int(codes.document[row]), tokens, at, activation, repeated, tuple(others[:2]))
+    return Place(int(codes.document[row]), tokens, at, activation, repeated, tuple(others))
 
 
 def _varied(places: Iterable[Place], by_text: bool) -> Iterator[Place]:

@@ -52,8 +52,9 @@ class Writing:
         distinct, which = np.unique(prompts[:, :-1], axis=0, return_inverse=True)
         cache = subject.model.run(subject.send(distinct), cache=True).cache
         cache.reorder_cache(subject.send(which.repeat(arms)))
-        features, targets = subject.features(trials)
-        features, token = features.T[:, :arms], subject.send(prompts[:, -1:].repeat(arms, axis=1))
+        features = subject.send([(t.link.source, t.link.source, t.control, t.last_arm)[:arms] for t in trials])
+        targets = subject.send([trial.link.target for trial in trials])
+        token = subject.send(prompts[:, -1:].repeat(arms, axis=1))
         edits = {site: partial(self._change, token=token, features=features)}
         done = subject.model.run(token.view(-1, 1), read=[site], edits=edits, logits="last", cache=cache)
         source = subject.activation(done.activations[site].view(*token.shape, -1), token, features[:, :1])
