@@ -15,11 +15,11 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import torch
 
 import tempsae
-from benchmarks import lags, reading, scaling, training
+from benchmarks import feeding, lags, reading, scaling, training
 from benchmarks.measuring import verdict
 from tempsae import devices
 
-PARTS = ("training", "reading", "lags", "scaling")
+PARTS = ("training", "reading", "feeding", "lags", "scaling")
 
 
 def main() -> None:
@@ -38,12 +38,13 @@ def main() -> None:
     scale = options.scale or (1 if device.type == "cpu" else 20)
     with tempfile.TemporaryDirectory() as name:
         scratch, store = Path(name), options.store
-        if store is None and {"training", "reading"} & set(parts):
+        if store is None and {"training", "reading", "feeding"} & set(parts):
             source = {"model": "pythia-160m-deduped", "data": options.data, "device": str(device)}
             store = tempsae.extract(**source, tokens=int(100_000 * scale), out=scratch / "store").path
         measures = {
             "training": lambda: training.measure(store, int(2_000_000 * scale), device),
             "reading": lambda: reading.measure(store, options.data, int(16_000 * scale), scratch, device),
+            "feeding": lambda: feeding.measure(store, options.data, int(50e6 * min(scale, 1)), scratch, device),
             "lags": lambda: lags.measure(device),
             "scaling": lambda: scaling.measure(options.data, int(70_000 * (options.scale or 1)), scratch, device),
         }
