@@ -29,7 +29,9 @@ class Shown:
         result, width, coloured = self._result, options.max_width - 2, console.color_system is not None
         for pair, weights in result.weights.items():
             for edge in (edge for edge in result.edges if f"{edge.source}:{edge.target}" == pair):
-                yield from (Text(), edge_table([edge], options.max_width), *evidence_lines(edge))
+                yield Text()
+                yield edge_table([edge], options.max_width)
+                yield from evidence_lines(edge)
                 for mode, test in tests_of(edge).items():
                     yield from (text(f"{mode}: {test.verdict}", "bold"), *test_lines(test, width, coloured))
                 yield from (Text("  ") + passage(example, width, coloured) for example in edge.examples)

@@ -5,13 +5,16 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from copy import deepcopy
+from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 import tempsae
 from tempsae import devices
+from tempsae.features.rules import TokenLine, find_rules
 from tempsae.fit.joint import active_set, recycling
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
@@ -21,8 +24,10 @@ from tempsae.fit.refit import lag_table
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.kernels import lag_sums
+from tempsae.kernels.lag_profiles import lag_profiles, lag_profiles_plain
 from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE
+from tempsae.runs.folder import Run
 from tempsae.settings.training import TrainSettings
 from tempsae.store.split import split
 from tests import tiny
@@ -187,7 +192,8 @@ def test_extraction_matches(gpu, tmp_path, tiny_model, text_file):
 @pytest.mark.filterwarnings("ignore:.*made from this text")
 def test_the_analyses_match(gpu, text_run, tiny_model, text_file):
     cpu, cuda = (tempsae.evaluate(text_run, device=name) for name in ("cpu", "cuda"))
-    assert (cuda.r2, cuda.ce_recovered) == pytest.approx((cpu.r2, cpu.ce_recovered), abs=0.01)
+    figures = attrgetter("r2", "r2_with_m", "r2_previous_token", "r2_added", "ce_recovered")
+    assert figures(cuda) == pytest.approx(figures(cpu), abs=0.01)
     other = tempsae.extract(model=tiny_model, layer=1, data=text_file, tokens=2000, out=text_run.parent / "s").path
     for source in ({"data": text_file}, {"store": other}):
         cpu, cuda = (tempsae.probe(text_run, top=5, prompts=50, device=name, **source) for name in ("cpu", "cuda"))
@@ -202,5 +208,32 @@ def test_the_causal_tests_match(gpu, text_run, mode):
     cpu, cuda = (tempsae.intervene(text_run, device=name, **options).edges for name in ("cpu", "cuda"))
     for one, other in zip(cpu, cuda, strict=True):
         assert other.effect == pytest.approx(one.effect, abs=1e-4)
-        assert other.edited.after.text == one.edited.after.text
-        assert other.edited.after.source_activation == pytest.approx(one.edited.after.source_activation, abs=1e-4)
+    shown = [[edge.edited.after for edge in edges if edge.edited] for edges in (cpu, cuda)]
+    assert shown[0], "no target fired, so nothing was compared"
+    for one, other in zip(*shown, strict=True):
+        assert other.text == one.text and other.source_activation == pytest.approx(one.source_activation, abs=1e-4)
+
+
+def test_the_general_ranking_and_the_labels_match(gpu, text_run):
+    options = {"rank": "general", "top": 10, "name": "general"}
+    cpu, cuda = (tempsae.aggregate(text_run, device=name, **options).edges for name in ("cpu", "cuda"))
+    assert any(edge.lag for edge in cpu) and [edge.key for edge in cuda] == [edge.key for edge in cpu]
+    line = TokenLine(Run(text_run).training_codes)
+    assert list(find_rules(line, gpu)) == list(find_rules(line, devices.CPU))
+
+
+def test_lag_profiles_match(gpu, monkeypatch):
+    monkeypatch.setattr("tempsae.kernels.lag_profiles._WINDOWS", 300)
+    z = sparse.random_array((400, 12), density=0.15, dtype=np.float32, rng=0).toarray()
+    pairs = (sparse.csc_array(np.pad(z, ((3, 3), (0, 0)))), *np.random.default_rng(0).integers(12, size=(2, 40)), 3)
+    np.testing.assert_allclose(lag_profiles(*pairs, gpu), lag_profiles_plain(*pairs), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "slack"),
+    [({"dim": 3, "samples": "300k"}, 1e-3), ({"dim": 4, "solver": "adam", "steps": 20}, 0.03)],
+)
+def test_synth_plants_the_same_world_and_scores_alike(gpu, tmp_path, options, slack):
+    cpu, cuda = on_both(tempsae.synth, tmp_path, **options)
+    assert len({(run.path / "truth.safetensors").read_bytes() for run in (cpu, cuda)}) == 1
+    assert cuda.mcc == pytest.approx(cpu.mcc, abs=slack)

@@ -16,6 +16,7 @@ class AggregateSettings(SelectionOptions, SelectionName):
     run: common.Run
     _: KW_ONLY
     dense: Annotated[bool, About("Also save aggB as an [n, n] matrix.", incidental=True)] = False
+    device: common.Device = None
 
 
 @command(
@@ -28,12 +29,15 @@ class AggregateSettings(SelectionOptions, SelectionName):
 )
 def aggregate(settings: AggregateSettings) -> AggregateResult:
     """Max-pool the lags into aggB, and select the top delayed and instantaneous edges."""
+    from tempsae import devices
     from tempsae.evidence.selection import Selection
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
 
     run = Run(settings.run)
-    result = Selection.choose(run, settings).save(Saved(run, settings.name), settings.dense)
+    result = Selection.choose(run, settings, devices.choose(settings.device)).save(
+        Saved(run, settings.name), settings.dense
+    )
     if settings.rank != "general" and not (settings.edge or run.dense or run.planted):
         progress.note("This ranking favours fixed phrases. `--rank general` finds relations that go beyond them.")
     return result

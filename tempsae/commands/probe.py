@@ -74,19 +74,19 @@ def probe(settings: ProbeSettings) -> ProbeResult:
 
     run = Run(settings.run)
     site = run.require_site("probe").moved(settings.model)
-    saved, limit = Saved.writable(run, settings.name), settings.prompts
+    saved, limit, device = Saved.writable(run, settings.name), settings.prompts, devices.choose(settings.device)
     if settings.data:
         new = settings.open_text()
         text, chunks = "new text", reading.from_text(run, new, limit, settings.language_model(site))
     elif settings.store and (store := Store(settings.store)).identity != run.manifest.settings.get("store"):
-        text, chunks = f"the store {store.path}", reading.from_store(run, store, limit, devices.choose(settings.device))
+        text, chunks = f"the store {store.path}", reading.from_store(run, store, limit, device)
     else:
         text, chunks = "held-out text", reading.from_held_out(run, limit)
     selection = Selection.ensure(saved, settings.top)
     edges, count = selection.edges + selection.further(run), len(selection.edges)
 
     vocabulary = Vocabulary(run.path, site, settings.trust_remote_code)
-    cards = ensure_cards(run, vocabulary, lambda: unembedding(site, settings.trust_remote_code))
+    cards = ensure_cards(run, vocabulary, lambda: unembedding(site, settings.trust_remote_code), device)
 
     collector = Collector(edges, vocabulary, settings.threshold)
     prompts, tokens, started = 0, 0, time.perf_counter()

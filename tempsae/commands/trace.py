@@ -78,7 +78,7 @@ def trace(settings: TraceSettings) -> TraceResult:
 
     whole = len(codes)
     text, spans = Vocabulary(run.path, site, settings.trust_remote_code).passage(
-        codes.tokens, range(whole), whole, whole
+        codes.tokens.tolist(), range(whole), whole, whole
     )
     ends = [0, *(end for _, end in spans)]
     firings, edges = contributions(run.relations, codes.z, settings.min_lag, settings.top, names.label)

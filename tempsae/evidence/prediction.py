@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy import sparse
+from torch import Tensor
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.codes import CodeFiles, Codes
+from tempsae.kernels.predictions import Outgoing, add_products, predict
 from tempsae.model.relations import Relations
 
 _BLEND_TOKENS = 100_000
 _FEWEST_DOCUMENTS = 10  # with fewer, a table from some of them is no guide to the table from all
 _BLEND_RIDGE = 0.01  # in units of the average feature's evidence
-_CELLS = 1 << 21  # of a dense [tokens, n] piece
+_CELLS = 1 << 20  # of a dense [tokens, n] piece, on a CPU
 
 # The series whose products are summed for each feature, and the blends that are made of them.
 _ONE, _OWN, _LAST, _TOKEN, _PAST, _TRUTH, _FULL = range(7)
@@ -53,9 +55,10 @@ class TokenTable:
     def _before(self, codes: Codes) -> np.ndarray:
         return np.where(codes.position > 0, np.roll(codes.tokens, 1), len(self._counts) - 1)
 
-    def predict(self, codes: Codes) -> np.ndarray:
+    def predict(self, out: Tensor, codes: Codes) -> None:
         before = self._before(codes)
-        return (self._sums[before].toarray() + self._mean) / self._counts[before, None]
+        mean, counts = (devices.send(torch.from_numpy(one), out.device) for one in (self._mean, self._counts[before]))
+        _add(out.copy_(mean), self._sums[before]).div_(counts[:, None])
 
 
 def score(
@@ -66,6 +69,7 @@ def score(
     own: Relations,
     has_tokens: bool,
     seed: int,
+    device: torch.device = devices.CPU,
 ) -> Scores:
     """`full` has B and M, `past` only B, and `own` only each feature's own lags.
 
@@ -73,7 +77,9 @@ def score(
     fitted on training documents that its token table has not seen.
     """
     size = 1 + max(int(codes.tokens.max()) for part in (training, held_out) for codes in part)
-    fresh, repeated = _products(held_out, own, past, full, TokenTable(training, own.mean, size), "held-out")
+    models = {series: Outgoing.of(one, device) for series, one in ((_OWN, own), (_PAST, past))}
+    table = TokenTable(training, own.mean, size)
+    fresh, repeated = _products(held_out, models | {_FULL: Outgoing.of(full, device)}, table, "held-out")
 
     def r2(series: list[int], weights: np.ndarray | None = None, test: np.ndarray = fresh + repeated) -> float:
         total = float((test[:, _TRUTH, _TRUTH] - test[:, _ONE, _TRUTH] ** 2 / test[:, _ONE, _ONE]).sum())
@@ -88,36 +94,40 @@ def score(
         return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), None, None, None)
     count = max(1, round(len(documents) * min(0.2, _BLEND_TOKENS / sum(map(len, training)))))
     table = TokenTable(training.in_documents(documents[count:]), own.mean, size)
-    fit = _products(training.in_documents(documents[:count]), own, past, None, table, "training").sum(0)
+    fit = _products(training.in_documents(documents[:count]), models, table, "training").sum(0)
     blends = [(series, _blend(fit, series)) for series in (_BASELINES, [*_BASELINES, _PAST])]
     baselines, both = (r2(*blend) for blend in blends)
     unrepeated = r2(*blends[1], fresh) - r2(*blends[0], fresh) if fresh[0, _ONE, _ONE] > 1 else None
     return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), baselines, both, both - baselines, unrepeated)
 
 
-def _products(
-    chunks: CodeFiles, own: Relations, past: Relations, full: Relations | None, table: TokenTable, part: str
-) -> np.ndarray:
-    """[2, n, 7, 7] sums over the used tokens: those outside repeated passages, and those inside."""
-    sums = torch.zeros(2, own.n, 7, 7, dtype=torch.float64)
+def _products(chunks: CodeFiles, models: dict[int, Outgoing], table: TokenTable, part: str) -> np.ndarray:
+    """[2, n, series, series] sums over the used tokens: those outside repeated passages, and those inside."""
+    n, device, count = models[_OWN].offset.shape[1], models[_OWN].offset.device, max(_TRUTH, *models) + 1
+    sums, room = torch.zeros(2, count, count, n, dtype=torch.float64, device=device), torch.empty(0)
     done, total = 0, sum(map(len, chunks))
     for chunk in chunks:
-        for codes in chunk.pieces(max(256, _CELLS // own.n)):
-            truth = codes.z.toarray()
-            series = [
-                np.ones_like(truth),
-                own.predict(codes),
-                codes.earlier(1).toarray(),
-                table.predict(codes),
-            ]
-            series += [past.predict(codes), truth, *([full.predict(codes)] if full else [])]
-            for total_of, rows in zip(sums, (codes.fresh, codes.mask & ~codes.fresh), strict=True):
-                used = [torch.from_numpy(one[rows]) for one in series]
-                for a, one in enumerate(used):
-                    for b, other in enumerate(used[: a + 1]):
-                        total_of[:, a, b] += torch.linalg.vecdot(one, other, dim=0)
+        for codes in chunk.pieces(max(256, max(_CELLS, devices.working_bytes(device) // 256) // n)):
+            if len(room) < count * len(codes) * n:  # kept, since fresh pages are slow to touch
+                room = torch.empty(count * len(codes) * n, device=device)
+            series = room[: count * len(codes) * n].view(count, len(codes), n)
+            series[_ONE] = 1
+            _add(series[_TRUTH].zero_(), codes.z)
+            _add(series[_LAST].zero_(), codes.earlier(1))
+            table.predict(series[_TOKEN], codes)
+            for place, model in models.items():
+                predict(series[place], model, codes)
+            for of_rows, rows in zip(sums, (codes.fresh, codes.mask & ~codes.fresh), strict=True):
+                add_products(of_rows, series, devices.send(torch.from_numpy(np.flatnonzero(rows)), device))
             progress.step(f"Predicting {part} codes", done := done + len(codes), total)
-    return (sums + sums.tril(-1).mT).numpy()
+    lower = sums.cpu().permute(0, 3, 1, 2)
+    return (lower + lower.tril(-1).mT).numpy()
+
+
+def _add(dense: Tensor, matrix: sparse.csr_array) -> Tensor:
+    cells = np.arange(0, dense.numel(), dense.shape[1]).repeat(np.diff(matrix.indptr)) + matrix.indices
+    dense.view(-1).index_add_(0, *(devices.send(torch.tensor(one), dense.device) for one in (cells, matrix.data)))
+    return dense
 
 
 def _blend(products: np.ndarray, series: list[int]) -> np.ndarray:

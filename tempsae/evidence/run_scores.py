@@ -56,4 +56,4 @@ def _predict(
         past = refit(moments, penalty, "delayed")
     del moments
     held_out = run.held_out_codes.only(run.relations.kept)
-    return prediction.score(training, held_out, full, past, own, run.site is not None, seed)
+    return prediction.score(training, held_out, full, past, own, run.site is not None, seed, device)

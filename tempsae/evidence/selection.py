@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
-from tempsae import progress
+from tempsae import devices, progress
 from tempsae.artifacts import capacity, files, folders
 from tempsae.edges import AggregateResult, Counts, Edge, Link, Overlap
 from tempsae.errors import InputError
@@ -31,7 +32,7 @@ class Selection:
     direction: str
 
     @classmethod
-    def choose(cls, run: Run, options: SelectionOptions) -> "Selection":
+    def choose(cls, run: Run, options: SelectionOptions, device: torch.device = devices.CPU) -> "Selection":
         """Ranked from the relations and the training codes alone."""
         relations = run.relations
         if options.min_lag > relations.tau:
@@ -42,7 +43,7 @@ class Selection:
         if pairs := options.pairs():
             links = _by_hand(run, pairs, options.min_lag, ranged=options.rank == "general")
         elif options.rank == "general":
-            links = choosing.by_generality(relations, options, _training(run, options))
+            links = choosing.by_generality(relations, options, _training(run, options), device)
         elif options.group is not None:
             links = choosing.by_weight_in_group(relations, options, _training(run, options))
         else:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tempsae import progress
@@ -20,11 +21,13 @@ PROMOTED = 8
 _SEEN = 10  # times in the training text, for a token to be shown as promoted
 
 
-def ensure_cards(run: Run, vocabulary: Vocabulary, unembedding: Callable[[], Tensor | None]) -> dict[int, FeatureCard]:
+def ensure_cards(
+    run: Run, vocabulary: Vocabulary, unembedding: Callable[[], Tensor | None], device: torch.device
+) -> dict[int, FeatureCard]:
     """Made once. The promoted tokens are added whenever the model is first at hand."""
     cards = stored = list(read_cards(run).values())
     if not cards:
-        cards = _labelled(run, vocabulary)
+        cards = _labelled(run, vocabulary, device)
     if not any(card.promotes for card in cards):
         if (matrix := unembedding()) is None or run.dictionary.transcodes:
             progress.note("The tokens that features promote are left out: they need the model on this machine.")
@@ -35,9 +38,9 @@ def ensure_cards(run: Run, vocabulary: Vocabulary, unembedding: Callable[[], Ten
     return {card.id: card for card in cards}
 
 
-def _labelled(run: Run, vocabulary: Vocabulary) -> list[FeatureCard]:
+def _labelled(run: Run, vocabulary: Vocabulary, device: torch.device) -> list[FeatureCard]:
     count, found = run.relations.count, {}
-    for one in find_rules(TokenLine(run.training_codes)):
+    for one in find_rules(TokenLine(run.training_codes), device):
         found[one.feature] = one
         progress.step("Labelling features", len(found), int(np.count_nonzero(count)))
     held_out = TokenLine(run.held_out_codes)

@@ -6,10 +6,14 @@ activation. The window whose rule correlates best wins, and "on the token" wins 
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
+import torch
 from scipy import sparse
+from torch import Tensor
 
+from tempsae import devices
 from tempsae.codes import CodeFiles
 from tempsae.edges import Rule
 
@@ -21,6 +25,8 @@ _ON_TOKEN = 1.03  # what another window must beat it by
 _PRIOR = 2  # places with no firing that each token is taken to have, against rare coincidences
 _FIRINGS = 20_000  # of a feature, that choose its tokens
 _ENTRIES = 30_000_000  # of codes, held at once
+_SUMS_BYTES = 8 << 20  # of the features that are scored together, on a CPU
+_GREEDY = 256  # features at a time
 _LAGS = np.arange(WINDOWS.min(), WINDOWS.max() + 1)
 _GAP = int(np.abs(_LAGS).max())
 _COVERS = ((WINDOWS[:, :1] <= _LAGS) & (WINDOWS[:, 1:] >= _LAGS)).astype(np.float32)  # [windows, lags]
@@ -67,11 +73,6 @@ class TokenLine:
         spread = count * (1 - count / self.size) * (values @ values - self.size * mean**2)
         return float((values[holds[firings.places]].sum() - count * mean) / spread**0.5) if spread > 0 else None
 
-    def sums(self, places: np.ndarray, values: np.ndarray | None) -> np.ndarray:
-        """[lags, kinds] the sum of `values` at the places that lie that many tokens after each kind."""
-        sums = [np.bincount(self.kinds[places - lag], values, len(self.ids) + 1)[:-1] for lag in _LAGS]
-        return np.array(sums, np.float32)
-
 
 @dataclass(frozen=True)
 class Found:
@@ -81,46 +82,80 @@ class Found:
     top_tokens: list[tuple[int, int]]  # that it fires on, by total activation, with their firings
 
 
-def find_rules(line: TokenLine) -> Iterator[Found]:
-    reach = _COVERS @ line.sums(np.flatnonzero(line.used), None) + _PRIOR  # [windows, kinds] places covered
-    for firings in line.firings():
-        step = -(-len(firings.values) // _FIRINGS)
-        mean = np.float32(firings.values.sum() / line.size)
-        excess = _COVERS @ line.sums(firings.places[::step], firings.values[::step] * step) - mean * reach
-        chosen, estimates = _greedy(excess, reach, line.size)
-        scale = (firings.values @ firings.values - line.size * float(mean) ** 2 + 1e-30) ** -0.5
-        best: tuple[float, Rule | None, list[int]] = (0.0, None, [])
-        # An estimate counts a place twice where two of the tokens reach it, so the best few are checked.
-        for window in dict.fromkeys([0, *np.argsort(-estimates).tolist()]):
-            handicap = _ON_TOKEN if window else 1
-            if (kinds := chosen[window]) and estimates[window] * scale / handicap > best[0]:
-                kinds.sort(key=lambda kind, of=excess[window]: -of[kind])  # type: ignore[misc]
-                rule = Rule(line.ids[kinds].tolist(), *WINDOWS[window].tolist())
-                if (score := (line.correlation(rule, firings) or 0) / handicap) > best[0]:
-                    leading = excess[window, kinds] >= excess[window, kinds[0]] / 10
-                    best = (score, rule, line.ids[kinds][leading].tolist())
-        yield Found(firings.feature, best[1], best[2], list(_top_tokens(line, firings)))
+def find_rules(line: TokenLine, device: torch.device = devices.CPU) -> Iterator[Found]:
+    windows, every = _Windows(line, device), line.firings()
+    while some := list(islice(every, _GREEDY)):
+        pieces = (windows.candidates(some[first : first + windows.step]) for first in range(0, len(some), windows.step))
+        kinds, excess, reach = map(torch.cat, zip(*pieces, strict=True))
+        chosen, estimates = _greedy(excess.double(), reach.double(), line.size)
+        gains, order = excess.where(chosen, -torch.inf).sort(descending=True, stable=True)
+        found = (one.cpu().numpy() for one in (kinds.gather(-1, order), gains, estimates))
+        for firings, *own in zip(some, *found, strict=True):
+            yield Found(firings.feature, *_best(line, firings, *own), list(_top_tokens(line, firings)))
 
 
-def _greedy(excess: np.ndarray, reach: np.ndarray, size: int) -> tuple[list[list[int]], np.ndarray]:
-    """For each window, its kinds, and their correlation times the activation's spread."""
-    count = min(_CANDIDATES, excess.shape[1])
-    kinds = np.argpartition(-excess / np.sqrt(reach), count - 1, axis=1)[:, :count]
-    excess, reach = (np.take_along_axis(one, kinds, 1).astype(float) for one in (excess, reach))
-    windows = np.arange(len(kinds))
-    total, covered, best = np.zeros((3, len(kinds)))
-    chosen: list[list[int]] = [[] for _ in kinds]
+class _Windows:
+    """Sums of activations over the places that each window of lags reaches from each kind of token, on a device."""
+
+    def __init__(self, line: TokenLine, device: torch.device) -> None:
+        self._size, self._count, self._device = line.size, len(line.ids) + 1, device
+        self._kinds, self._covers = self._send(line.kinds), self._send(_COVERS)
+        self.step = max(1, max(_SUMS_BYTES, devices.working_bytes(device) // 4) // (4 * len(_LAGS) * self._count))
+        self._reach = self._sums([(np.flatnonzero(line.used), np.ones(line.size))])[0] + _PRIOR
+
+    def _send(self, values: np.ndarray) -> Tensor:
+        return devices.send(torch.from_numpy(values), self._device)
+
+    def _sums(self, series: list[tuple[np.ndarray, np.ndarray]]) -> Tensor:
+        """[series, windows, kinds], from each series' places and its values there."""
+        places, values = map(np.concatenate, zip(*series, strict=True))
+        at, added = self._send(places), self._send(values.astype(np.float32))
+        starts = self._send(self._count * np.arange(len(series)).repeat([len(one) for one, _ in series]))
+        sums = torch.zeros(len(_LAGS), len(series) * self._count, device=self._device)
+        for of_lag, lag in zip(sums, _LAGS.tolist(), strict=True):
+            of_lag.index_add_(0, starts + self._kinds.index_select(0, at - lag), added)
+        return (self._covers @ sums).unflatten(1, (-1, self._count))[..., :-1].transpose(0, 1)
+
+    def candidates(self, features: list[Firings]) -> tuple[Tensor, Tensor, Tensor]:
+        """As [features, windows, candidates]: the likeliest kinds, their activation above the mean, and their reach."""
+        steps = [-(-len(one.values) // _FIRINGS) for one in features]
+        sums = self._sums([(one.places[::n], one.values[::n] * n) for one, n in zip(features, steps, strict=True)])
+        means = self._send(np.array([one.values.sum() / self._size for one in features], np.float32))
+        excess = sums.addcmul_(means[:, None, None], self._reach, value=-1)
+        kinds = (excess * self._reach.rsqrt()).topk(min(_CANDIDATES, excess.shape[2])).indices
+        return kinds, excess.gather(2, kinds), self._reach.expand_as(excess).gather(2, kinds)
+
+
+def _greedy(excess: Tensor, reach: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """For each window, a mask of its chosen candidates, and their correlation times the activation's spread."""
+    total, covered, best = excess.new_zeros(3, *excess.shape[:-1], 1)
+    chosen = torch.zeros_like(excess, dtype=torch.bool)
     for _ in range(MOST_TOKENS):
-        places = covered[:, None] + reach
-        score = (total[:, None] + excess) / np.sqrt(places * (1 - places / size).clip(min=0.1))
-        pick = score.argmax(1)
-        if not (gains := score[windows, pick] > best * _LEAST_GAIN).any():
-            break
-        for window, at in zip(windows[gains], pick[gains], strict=True):
-            chosen[window].append(int(kinds[window, at]))
-            total[window], covered[window] = total[window] + excess[window, at], places[window, at]
-            best[window], excess[window, at] = score[window, at], -np.inf
-    return chosen, best
+        places = covered + reach
+        scores = (total + excess) * (places * (1 - places / size).clamp(min=0.1)).rsqrt()
+        score, pick = scores.masked_fill_(chosen, -torch.inf).max(-1, keepdim=True)
+        gains = score > best * _LEAST_GAIN
+        chosen.scatter_(-1, pick, gains | chosen.gather(-1, pick))
+        total, covered = total + gains * excess.gather(-1, pick), covered + gains * reach.gather(-1, pick)
+        best = score.where(gains, best)
+    return chosen, best[..., 0]
+
+
+def _best(
+    line: TokenLine, firings: Firings, kinds: np.ndarray, excess: np.ndarray, estimates: np.ndarray
+) -> tuple[Rule | None, list[int]]:
+    """The best window's rule and leading tokens. Kinds come in falling order of excess, which is -inf if unchosen."""
+    scale = (firings.values @ firings.values - firings.values.sum() ** 2 / line.size + 1e-30) ** -0.5
+    best: tuple[float, Rule | None, list[int]] = (0.0, None, [])
+    # An estimate counts a place twice where two of the tokens reach it, so the best few are checked.
+    for window in dict.fromkeys([0, *np.argsort(-estimates).tolist()]):
+        handicap = _ON_TOKEN if window else 1
+        if estimates[window] * scale / handicap > best[0]:
+            tokens, own = line.ids[kinds[window]], excess[window]
+            rule = Rule(tokens[own > -np.inf].tolist(), *WINDOWS[window].tolist())
+            if (score := (line.correlation(rule, firings) or 0) / handicap) > best[0]:
+                best = (score, rule, tokens[own >= own[0] / 10].tolist())
+    return best[1:]
 
 
 def _top_tokens(line: TokenLine, firings: Firings, count: int = 10) -> Iterable[tuple[int, int]]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from tempsae import progress
 from tempsae.codes import CodeFiles
@@ -43,7 +44,9 @@ def by_weight_in_group(relations: Relations, options: SelectionOptions, training
     return [link for kind in kinds for link in kind[: options.top]]
 
 
-def by_generality(relations: Relations, options: SelectionOptions, training: Training) -> list[Link]:
+def by_generality(
+    relations: Relations, options: SelectionOptions, training: Training, device: torch.device
+) -> list[Link]:
     codes, documents = training.codes, len(training.codes.documents())
     tokens = FeatureTokens.of(codes, relations.n, training.piece)
     edges = ranking.eligible(relations, relations.edges, options)
@@ -59,7 +62,8 @@ def by_generality(relations: Relations, options: SelectionOptions, training: Tra
         return [links[place] for place in general.varied_order(links, score, tokens.word, options.top, not by_hand)]
 
     progress.step("Ranking", 0, 3)
-    late = general.delayed(relations, edges.take(edges.lag >= options.min_lag), codes, tokens, options.min_lag)
+    proposed = edges.take(edges.lag >= options.min_lag)
+    late = general.delayed(relations, proposed, codes, tokens, options.min_lag, device)
     progress.step("Ranking", 1, 3)
     chosen = best(*late, _SHORTLIST)
     progress.step("Ranking", 2, 3)

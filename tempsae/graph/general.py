@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 import numpy as np
+import torch
 
 from tempsae.codes import Codes
 from tempsae.edges import Link
@@ -27,12 +28,17 @@ _REUSE = 0.8  # a score is multiplied by this for each better edge with the same
 
 
 def delayed(
-    relations: Relations, edges: Edges, codes: Iterable[Codes], tokens: FeatureTokens, min_lag: int
+    relations: Relations,
+    edges: Edges,
+    codes: Iterable[Codes],
+    tokens: FeatureTokens,
+    min_lag: int,
+    device: torch.device,
 ) -> tuple[list[Link], np.ndarray]:
     """A link for each pair of `edges` that stands out over some range of lags, and its score."""
     pairs, pair = np.unique(edges.source * relations.n + edges.target, return_inverse=True)
     (source, target), sign = np.divmod(pairs, relations.n), np.sign(np.bincount(pair, edges.weight))
-    profiles = Profiles.of(codes, source, target, relations.tau)
+    profiles = Profiles.of(codes, source, target, relations.tau, device)
     low, high = profiles.ranges(sign, min_lag)
     after, before, chance, peak = profiles.within(low, high)
     usual = np.where(sign > 0, np.maximum(before, chance), np.minimum(before, chance))

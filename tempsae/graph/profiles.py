@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.ndimage import uniform_filter1d
 
+from tempsae import devices
 from tempsae.codes import Codes, whole_documents
 from tempsae.kernels.lag_profiles import lag_profiles
 
@@ -25,7 +27,14 @@ class Profiles:
     tokens: float
 
     @classmethod
-    def of(cls, chunks: Iterable[Codes], source: np.ndarray, target: np.ndarray, tau: int) -> "Profiles":
+    def of(
+        cls,
+        chunks: Iterable[Codes],
+        source: np.ndarray,
+        target: np.ndarray,
+        tau: int,
+        device: torch.device = devices.CPU,
+    ) -> "Profiles":
         both, level, pairs = np.zeros((len(source), 2 * tau + 1)), np.zeros(len(source)), np.zeros(tau + 1)
         for codes in whole_documents(chunks, _ENTRIES):
             fresh, sequence = codes.fresh, np.cumsum(codes.position == 0)
@@ -34,7 +43,7 @@ class Profiles:
             by_feature, place = z.tocsc(), (rows + tau * sequence[rows]).astype(np.int32)
             shape = (len(codes) + tau * (sequence[-1] + 1), z.shape[1])
             spaced = sparse.csc_array((by_feature.data, place[by_feature.indices], by_feature.indptr), shape)
-            both += lag_profiles(spaced, source, target, tau)
+            both += lag_profiles(spaced, source, target, tau, device)
             level += _within_documents(z, codes.document[rows], source, target)
             pairs += [np.count_nonzero(fresh & np.roll(fresh, lag) & (codes.position >= lag)) for lag in range(tau + 1)]
         return cls(both[:, tau:], both[:, tau::-1], level[:, None] * pairs / max(pairs[0], 1), max(pairs[0], 1))

@@ -55,7 +55,8 @@ class Vocabulary:
 
     def spelled(self, token: int) -> str:
         """Its text, or if it holds only part of a character, its bytes, as in <0xE6>."""
-        if BROKEN not in (text := self.piece(token)) or not set(name := self._name(token)) <= _BYTES.keys():
+        text, name = self.piece(token), self._name(token) or ""
+        if BROKEN not in text or not set(name) <= _BYTES.keys():
             return text.replace(BROKEN, CUT)
         if name.startswith("<0x"):  # SentencePiece spells it so itself
             return name

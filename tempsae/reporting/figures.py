@@ -102,7 +102,7 @@ def _draw_kind(axes: Axes, edges: list[Edge]) -> None:
         test = causal_tests(edge).get(mode)
         colour, dashes = _VERDICTS[test.verdict] if test and test.verdict else (_BLUE if edge.lag else _PURPLE, "-")
         if mode:
-            legend[f"{mode}: {test.verdict if test else 'untested'}"] = Line2D([], [], color=colour, linestyle=dashes)
+            legend[f"{mode}: {test.verdict if test else 'untested'}"] = Line2D([], [], color=colour, ls=dashes)
         start, end = left[edge.source], right[edge.target]
         points = [(0, start), (0.1, start), (0.1, row), (0.25, row), (0.65, row), (0.6, end), (0.98, end)]
         width, alpha = 0.6 + 1.4 * abs(edge.strength) / strongest, 0.35 if edge.supported is False else 1

@@ -35,7 +35,7 @@ def table_bytes(n: int, tau: int, device: torch.device) -> int:
 
 def _common_features(usage: Usage) -> np.ndarray:
     """Whole panels of them. None if most features are common, since such codes are dense throughout."""
-    count = np.count_nonzero(usage.count > COMMON_RATE * usage.tokens)
+    count = int((usage.count > COMMON_RATE * usage.tokens).sum())
     panels = min(count, MOST_COMMON) // PANEL if 2 * count <= len(usage.count) else 0
     return np.sort(np.argsort(-usage.count, kind="stable")[: panels * PANEL])
 
@@ -83,10 +83,8 @@ class LagTable:
         sums = self._zeros(len(sources), self._lags, self._n)
         for codes in rare:
             add_lag_sums(sums, codes.only(sources).z, codes, direction)
-        place, which = np.nonzero(sources[:, None] == self._common)
-        place, which, common, chosen = (
-            torch.from_numpy(one).to(self._device) for one in (place, which, self._common, sources)
-        )
+        among = np.nonzero(sources[:, None] == self._common)
+        place, which, common, chosen = (torch.from_numpy(one).to(self._device) for one in (*among, self._common, sources))
         deltas = self._lags - 1 + direction * torch.arange(self._lags, device=self._device)
         sums[:, :, common] = self._with_common[:, chosen][:, :, deltas].permute(1, 2, 0, 3).flatten(2)
         sums[place] = self._with_common[which // PANEL, :, :, which % PANEL].flip(2)[:, :, deltas].mT
