@@ -1,9 +1,14 @@
-"""The docs' Python examples run, and their links lead somewhere."""
+"""The docs' Python examples and the tutorial's commands run, and their links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
+from string import Template
 
 import pytest
+from tempsae_cli.main import invoke
+
+import tempsae
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,6 +20,29 @@ def test_the_python_examples_run(tmp_path, tiny_model, monkeypatch, capsys, real
     exec(code if real else code.replace("pythia-70m-deduped", str(tiny_model)), {})
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("explained variance", "delayed", "prompts of held-out", "--topk 500"))
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tutorial_runs(tmp_path, tiny_model, text_file, monkeypatch, capsys, real):
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    first, *others = "".join(blocks).splitlines()
+    monkeypatch.chdir(tmp_path)
+    small = [f"extract.model={tiny_model}", f"extract.data={text_file}", "layer=1", "extract.tokens=20k"]
+    small += ["latents=64", "topk=4", "train.tokens=30k", "intervene.top=2"]
+    changes = [] if real else [word for setting in small for word in ("--set", setting)]
+    assert invoke([*re.fullmatch(r"RUN=\$\(tempsae (.*)\)", first)[1].split(), *changes]) == 0
+    run = capsys.readouterr().out.strip()
+    delayed = [edge for edge in tempsae.probe(run).edges if edge.lag]
+    edge = next(e for e in delayed if not real or (e.source_label[0], e.target_label[0]) == ("(", ")"))
+    names = {"RUN": run, "OPEN": edge.source, "CLOSE": edge.target}
+    for line in others:
+        assert invoke(shlex.split(Template(line).substitute(names))[1:]) == 0, (line, capsys.readouterr().err)
+    assert (tmp_path / "trace.html").exists() and str(edge.source) in "".join(
+        map(Path.read_text, Path("tables").glob("*.tex"))
+    )
+    assert (
+        tempsae.show(run, edge=[f"{edge.source}:{edge.target}"]).edges[0].tests["patch"].verdict == "pass" or not real
+    )
 
 
 def test_links_between_pages_lead_somewhere():

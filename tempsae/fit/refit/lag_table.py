@@ -84,7 +84,9 @@ class LagTable:
         for codes in rare:
             add_lag_sums(sums, codes.only(sources).z, codes, direction)
         among = np.nonzero(sources[:, None] == self._common)
-        place, which, common, chosen = (torch.from_numpy(one).to(self._device) for one in (*among, self._common, sources))
+        place, which, common, chosen = (
+            torch.from_numpy(one).to(self._device) for one in (*among, self._common, sources)
+        )
         deltas = self._lags - 1 + direction * torch.arange(self._lags, device=self._device)
         sums[:, :, common] = self._with_common[:, chosen][:, :, deltas].permute(1, 2, 0, 3).flatten(2)
         sums[place] = self._with_common[which // PANEL, :, :, which % PANEL].flip(2)[:, :, deltas].mT
