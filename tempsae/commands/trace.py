@@ -22,6 +22,7 @@ class TraceSettings(ModelOptions):
     top: Annotated[int, About("Contributions to keep, the largest first.", least=1)] = 20
     min_lag: Annotated[int, About("Keep contributions from this many tokens back and more.", least=1)] = 1
     out: Annotated[Location | None, About("Also draw them as arcs over the tokens, in this HTML file.")] = None
+    self_edges: Annotated[bool, About("Also list a feature following itself.")] = False
     labels: common.Labels = None
 
     def check(self) -> None:
@@ -81,7 +82,8 @@ def trace(settings: TraceSettings) -> TraceResult:
         codes.tokens.tolist(), range(whole), whole, whole
     )
     ends = [0, *(end for _, end in spans)]
-    firings, edges = contributions(run.relations, codes.z, settings.min_lag, settings.top, names.label)
+    wanted = (settings.min_lag, settings.self_edges, settings.top)
+    firings, edges = contributions(run.relations, codes.z, *wanted, names.label)
     tokens = [text[start:end] for start, end in pairwise(ends)]
     result = TraceResult(Path(settings.out or run.path), text, tokens, spans, firings, edges)
     if settings.out:

@@ -1,5 +1,6 @@
 """Gathering features' top tokens and edges' best passages from a stream of codes, in bounded memory."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -125,8 +126,8 @@ def _context(spot: _Spot, vocabulary: Vocabulary, threshold: float) -> Context:
 
 
 def shown(token: str) -> str:
-    """A token in a label: without its spaces, unless it is nothing else."""
-    return token.strip() or token.replace(" ", "\N{OPEN BOX}")[:3]
+    """A token in a label: without its spaces, unless it is nothing else, and with a long run of one sign cut."""
+    return re.sub(r"(\W)\1{4,}", r"\1\1\1…", token.strip()) or token.replace(" ", "\N{OPEN BOX}")[:3]
 
 
 def label(tokens: Counter[str]) -> str:

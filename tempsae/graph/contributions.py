@@ -10,7 +10,12 @@ from tempsae.model.relations import Relations
 
 
 def contributions(
-    relations: Relations, z: sparse.csr_array, min_lag: int, top: int, label: Callable[[int], str | None]
+    relations: Relations,
+    z: sparse.csr_array,
+    min_lag: int,
+    self_edges: bool,
+    top: int,
+    label: Callable[[int], str | None],
 ) -> tuple[list[Firing], list[Contribution]]:
     """Every firing, and the `top` contributions by size."""
     dense, delayed = z.toarray(), relations.edges.take(relations.edges.lag > 0)
@@ -22,7 +27,7 @@ def contributions(
         totals, active = np.bincount(into.target, amount, relations.n), np.flatnonzero(row)
         for feature in active[np.argsort(-np.abs(row[active]), kind="stable")].tolist():
             firings.append(Firing(position, feature, label(feature), float(row[feature]), float(totals[feature])))
-        kept = np.flatnonzero((amount != 0) & (into.lag >= min_lag))
+        kept = np.flatnonzero((amount != 0) & (into.lag >= min_lag) & (self_edges | (into.source != into.target)))
         for at in kept[np.argsort(-np.abs(amount[kept]), kind="stable")[:top]]:
             source, target, lag, weight = (column[at].item() for column in into)
             figures = (float(amount[at]), weight, float(earlier[at]), float(row[target]))

@@ -87,7 +87,7 @@ def test_a_read_only_run_refuses_an_analysis_with_advice_that_applies(run, monke
 
 def test_a_trace_holds_the_largest_products_of_weight_and_activation(run):
     text = "cat United States red and blue"
-    result, model = tempsae.trace(run, text, top=12), tempsae.load(run)
+    result, model = tempsae.trace(run, text, top=12, self_edges=True), tempsae.load(run)
     ids = torch.tensor([tiny.tokenizer()(text)["input_ids"]])
     with torch.no_grad():
         z = model.encode(tiny.network("gpt_neox")(ids, output_hidden_states=True).hidden_states[2][0])
@@ -103,6 +103,10 @@ def test_a_trace_holds_the_largest_products_of_weight_and_activation(run):
     for firing in result.features:
         total = sum(value for (_, t, _, target), value in every.items() if (t, target) == (firing.position, firing.id))
         assert firing.from_earlier == pytest.approx(total, abs=1e-5)
+    others = sorted((value for key, value in every.items() if key[2] != key[3]), key=lambda value: -abs(value))
+    assert [edge.contribution for edge in tempsae.trace(run, text, top=12).edges] == pytest.approx(
+        others[:12], rel=1e-4
+    )
     assert len(result.to_frame()) == 12 and min(edge.lag for edge in tempsae.trace(run, text, min_lag=2).edges) == 2
 
 

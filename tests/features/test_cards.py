@@ -54,6 +54,7 @@ def test_planted_rules_are_found_and_scored_by_their_held_out_correlation(tmp_pa
 def test_a_label_says_when_and_looks_weak_if_it_is():
     assert label(Rule([], 1, 3), [" If", "If", " when"], 0.6) == "1 to 3 after If | when"
     assert label(Rule([], -1, -1), [" ("], 0.2) == "1 before ( (weak)"
+    assert label(Rule([], 0, 0), ["=" * 16, "...", "100000"], 0.6) == "===… | ... | 100000"
     assert label(Rule([], 0, 0), [" "], None) == "\N{OPEN BOX} (weak)"
 
 
