@@ -29,7 +29,7 @@ def reference(setting: Setting) -> str:
         inputs.save_text(text := folder / f"{name}.jsonl", tokens, _WORDS, seed)
         stores.store(folder / "model", text, tokens, "cpu", folder / name)
     run = tempsae.train(folder / "small", **_STAGE_1, device="cpu", out=folder / "reference").path
-    return tempsae.aggregate(run, **_RANKING).summary() + f" from {_TOKENS:,} tokens, on the CPU"
+    return tempsae.aggregate(run, **_RANKING, device="cpu").summary() + f" from {_TOKENS:,} tokens, on the CPU"
 
 
 def extract(setting: Setting) -> list[Difference]:
@@ -61,9 +61,8 @@ def refit(setting: Setting) -> list[Difference]:
 
 
 def aggregate(setting: Setting) -> list[Difference]:
-    """The ranking runs on the host, so this asks whether the device's codes and relations lead to the same edges."""
-    for run in _refitted(setting):
-        tempsae.aggregate(run, **_RANKING)
+    for run, name in zip(_refitted(setting), (setting.device, "cpu"), strict=True):
+        tempsae.aggregate(run, **_RANKING, device=name)
     device, cpu = (_word_pairs(tempsae.probe(run, threshold=0, device="cpu")) for run in _refitted(setting))
     return [Difference("share of top edges lost", _share([pair not in device for pair in cpu]), 0.25)]
 

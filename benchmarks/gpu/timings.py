@@ -59,8 +59,10 @@ def refit(setting: Setting) -> Speed:
 
 
 def aggregate(setting: Setting) -> Speed:
-    run = setting.folder / "run"
-    return _timed(setting, _refitted(setting), lambda: tempsae.aggregate(run, rank="general", min_count=20))
+    run, device = setting.folder / "run", setting.device
+    return _timed(
+        setting, _refitted(setting), lambda: tempsae.aggregate(run, rank="general", min_count=20, device=device)
+    )
 
 
 def probe(setting: Setting) -> Speed:
