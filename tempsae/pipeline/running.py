@@ -65,16 +65,20 @@ def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.Job]:
 
 
 def _check_saes(extract: Any, jobs: list[dict[str, Any]]) -> None:
-    """An SAE that only `train` names must still be refused before the extraction."""
-    trains = [steps["train"] for steps in jobs if "train" in steps and steps["extract"].out == extract.out]
-    if (names := {train.sae for train in trains} - {None, extract.sae}) and not extract.from_array:
+    """An SAE that only `train` names, or that a later step cannot use, must be refused before the extraction."""
+    own = [steps for steps in jobs if "train" in steps and steps["extract"].out == extract.out]
+    tested = {steps["train"].sae for steps in own if "intervene" in steps}
+    names = ({steps["train"].sae for steps in own} - {extract.sae} | tested) - {None}
+    if names and not extract.from_array:
         from tempsae.saes.pretrained import describe
 
         hook = None if extract.hook == "output" else extract.hook
         site = extract.language_model(extract.sae and describe(extract.sae), hook).site
-        for sae in map(describe, sorted(names)):
-            sae.check(site, site.width, extract.trust_remote_code)
-            _ = sae.dictionary
+        for name in sorted(names):
+            (sae := describe(name)).check(site, site.width, extract.trust_remote_code)
+            dictionary = sae.dictionary
+            if name in tested:
+                dictionary.require_autoencoder("`intervene`")
 
 
 def _extract(settings: Any, out: Path, alone: bool, first_rank: bool) -> Any:

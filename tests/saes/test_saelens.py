@@ -241,3 +241,8 @@ def test_a_transcoder_gives_features_and_nothing_that_needs_its_decoder_at_the_s
     for command in (lambda run: model.decode(model.encode(x)), tempsae.intervene, export):
         with pytest.raises(InputError, match="a transcoder's lie at another"):
             command(result.path)
+    named = {"sae": str(tmp_path / "sae")}
+    (recipe := tmp_path / "recipe.yaml").write_text(json.dumps({"extract": named, "train": named, "intervene": {}}))
+    with pytest.raises(InputError, match="a transcoder's lie at another"):
+        tempsae.run(recipe, out=tmp_path / "out")
+    assert not (tmp_path / "out/store").exists()
