@@ -1,13 +1,15 @@
 """A trial is one place in held-out text, run once in each arm. Its place never depends on the target's firing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import merge
 from itertools import cycle, islice, zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from tempsae.codes import Codes
 from tempsae.edges import Link
@@ -20,6 +22,7 @@ PROMPT = 12  # tokens of a prompt to steer
 OTHERS = 3  # features at most that serve as an edge's other feature
 PER_DOCUMENT = 4  # firings at most
 STRONG = 0.3  # of the source's activation in its LEAST_DOCUMENTS-th strongest document
+PROMISING = 0.02  # the same share for a place's promise
 
 
 class Place(NamedTuple):
@@ -27,6 +30,7 @@ class Place(NamedTuple):
     tokens: np.ndarray
     at: int  # the token that is edited
     activation: float = 0.0  # the source's
+    promise: float = 0.0  # that activation, times how readily the target fires on the tokens that follow
     repeated: bool = False
     others: tuple[int, ...] = ()  # the few strongest other features at that token, in order
 
@@ -79,40 +83,60 @@ def openings(run: Run, length: int, samples: int, seed: int) -> list[Place]:
 
 
 def firings(run: Run, links: Sequence[Link], samples: int, context: int, fixed_text: bool) -> list[list[Place]]:
-    """For each link, its source's strongest firings, those outside repeated passages first.
+    """For each link, its source's most promising firings, those outside repeated passages first.
 
     With `fixed_text` a place includes the tokens that follow, and copies of one passage count once. Without it,
     places are used again until there are `samples`, since the model writes something new each time.
     """
-    sources = np.unique([link.source for link in links])
-    kept: dict[tuple[int, int], list[Place]] = {(link.source, link.lag_high): [] for link in links}
+    sources, kept = np.unique([link.source for link in links]), [list[Place]() for _ in links]
+    rates = _token_rates(run, [link.target for link in links if fixed_text and link.lag_high])
     for codes in run.held_out_codes:
         columns = codes.z[:, sources].tocsc()
-        for (source, lag), places in kept.items():
-            column = np.searchsorted(sources, source)
+        for link, places in zip(links, kept, strict=True):
+            column = np.searchsorted(sources, link.source)
             span = slice(*columns.indptr[column : column + 2])
-            rows, values = columns.indices[span], columns.data[span]
-            before, after = min(CONTEXT, context - 1 - lag), lag if fixed_text else 0
-            suit = (values > 0) & (codes.remaining[rows] >= after)
+            before, after = min(CONTEXT, context - 1 - link.lag_high), link.lag_high if fixed_text else 0
+            suit = (columns.data[span] > 0) & (codes.remaining[columns.indices[span]] >= after)
+            rows, promise = columns.indices[span][suit], columns.data[span][suit]
+            if after:
+                later = codes.tokens[rows[:, None] + np.arange(link.lag_low, after + 1)]
+                promise = promise * rates[link.target].take(later, mode="clip").max(1)
             repeated = np.zeros(len(rows), bool) if codes.repeated is None else codes.repeated[rows]
             best: list[Place] = []
             for mark in (False, True):
-                chosen = np.flatnonzero(suit & (repeated == mark))
-                chosen = chosen[np.argsort(-values[chosen], kind="stable")]
-                new = (_place(codes, rows[index], source, before, after, mark) for index in chosen)
-                both = merge([old for old in places if old.repeated == mark], new, key=lambda place: -place.activation)
+                chosen = np.flatnonzero(repeated == mark)
+                chosen = chosen[np.argsort(-promise[chosen], kind="stable")]
+                new = (_place(codes, rows[at], link.source, before, after, promise[at], mark) for at in chosen)
+                both = merge([old for old in places if old.repeated == mark], new, key=lambda place: -place.promise)
                 best += islice(_varied(both, fixed_text), PER_DOCUMENT * samples)
             places[:] = best
-    dealt = {key: _dealt(_strong([*_varied(own, fixed_text)]), samples, not fixed_text) for key, own in kept.items()}
-    return [dealt[link.source, link.lag_high] for link in links]
+    strong = (_above([*_varied(own, fixed_text)], attrgetter("activation"), STRONG) for own in kept)
+    return [_dealt(_above(own, attrgetter("promise"), PROMISING), samples, not fixed_text) for own in strong]
 
 
-def _place(codes: Codes, row: int, source: int, before: int, after: int, repeated: bool) -> Place:
+def _token_rates(run: Run, targets: list[int]) -> dict[int, np.ndarray]:
+    """For each target, the share of each token's occurrences in training that it fires at. Last is an unseen token.
+
+    A place is chosen by its tokens, which no edit changes. To choose it by the target's firing would bias the test.
+    """
+    if not (features := sorted(set(targets))):
+        return {}
+    size = 2 + max(int(codes.tokens.max()) for codes in run.training_codes)
+    fired, seen = sparse.csr_array((len(features), size), dtype=np.float32), np.zeros(size, np.float32)
+    for codes in run.training_codes:
+        rows, which = codes.z[:, features].nonzero()
+        fired += sparse.csr_array((np.ones(len(rows), np.float32), (which, codes.tokens[rows])), fired.shape)
+        seen += np.bincount(codes.tokens[codes.mask], minlength=size)
+    rates = (fired[[row]].toarray()[0] for row in range(len(features)))
+    return {one: (own + own.sum() / seen.sum() + 1e-9) / (seen + 1) for one, own in zip(features, rates, strict=True)}
+
+
+def _place(codes: Codes, row: int, source: int, before: int, after: int, promise: float, repeated: bool) -> Place:
     at, span = min(before, int(codes.position[row])), slice(*codes.z.indptr[row : row + 2])
     features, values = codes.z.indices[span], codes.z.data[span]
     others = [int(features[one]) for one in np.argsort(-values)[:5] if features[one] != source and values[one] > 0]
     tokens, activation = codes.tokens[row - at : row + 1 + after].copy(), float(values[features == source][0])
-    return Place(int(codes.document[row]), tokens, at, activation, repeated, tuple(others))
+    return Place(int(codes.document[row]), tokens, at, activation, float(promise), repeated, tuple(others))
 
 
 def _varied(places: Iterable[Place], by_text: bool) -> Iterator[Place]:
@@ -126,11 +150,11 @@ def _varied(places: Iterable[Place], by_text: bool) -> Iterator[Place]:
             yield place
 
 
-def _strong(places: list[Place]) -> list[Place]:
-    """Without the faint firings, at which a feature often means something else."""
-    peaks = {place.document: place.activation for place in sorted(places, key=lambda place: place.activation)}
-    least = STRONG * min(sorted(peaks.values())[-LEAST_DOCUMENTS:], default=0)
-    return [place for place in places if place.activation >= least]
+def _above(places: list[Place], size: Callable[[Place], float], share: float) -> list[Place]:
+    """Without the faint ones, at which a source often means something else, or a target has no chance."""
+    peaks = {place.document: size(place) for place in sorted(places, key=size)}
+    least = share * min(sorted(peaks.values())[-LEAST_DOCUMENTS:], default=0)
+    return [place for place in places if size(place) >= least]
 
 
 def _dealt(places: list[Place], samples: int, reuse: bool) -> list[Place]:

@@ -4,7 +4,8 @@ Each comparison of two arms is a paired t test, turned so that positive means "t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -26,12 +27,13 @@ class Contrast:
     documents: int
 
     @classmethod
-    def of(cls, one: np.ndarray, other: np.ndarray) -> "Contrast":
-        """The error is at least what one more firing would add, since a few equal differences prove little."""
-        differences, sizes = one - other, np.maximum(abs(one), abs(other))
-        count = len(differences)
-        one_firing = sizes.sum() / max(1, np.count_nonzero(sizes)) / count
-        return cls(float(differences.mean()), float(max(differences.std(ddof=1) / count**0.5, one_firing)), count)
+    def of(cls, one: np.ndarray, other: np.ndarray, sampled: bool = True) -> "Contrast":
+        """A few equal differences prove little, so the error is at least what one more would add. Where the text
+        is `sampled`, that could be a whole firing."""
+        differences = one - other
+        sizes, count = np.maximum(abs(one), abs(other)) if sampled else abs(differences), len(differences)
+        one_more = sizes.sum() / max(1, np.count_nonzero(sizes)) / count
+        return cls(float(differences.mean()), float(max(differences.std(ddof=1) / count**0.5, one_more)), count)
 
     def p_value(self, sign: int) -> float:
         """Twice the one tail, so that it agrees with a two-sided interval."""
@@ -65,13 +67,17 @@ def estimate(mode: Mode, documents: np.ndarray, targets: np.ndarray) -> Estimate
     _, index, counts = np.unique(documents, return_inverse=True, return_counts=True)
     if len(counts) < 2:
         return Estimate(len(counts))
-    clean, edited, control, other = (np.bincount(index, arm) / counts for arm in targets.T)
+    arms = np.stack([np.bincount(index, arm) / counts for arm in targets.T])
+    if mode == "patch" and (heard := arms[:OTHER].any(0)).sum() >= LEAST_DOCUMENTS:
+        arms = arms[:, heard]  # with the text fixed, a document in which no arm fires says nothing
+    clean, edited, control, other = arms
+    contrast = partial(Contrast.of, sampled=mode != "patch")
     if mode == "steer":
-        effect, check = Contrast.of(edited, control), Contrast.of(edited, clean)
+        effect, check = contrast(edited, control), contrast(edited, clean)
     else:
-        effect, check = Contrast.of(clean, edited), Contrast.of(control, edited)
+        effect, check = contrast(clean, edited), contrast(control, edited)
     has = ~np.isnan(other)
-    beside = Contrast.of(other[has], edited[has]) if has.sum() >= LEAST_DOCUMENTS else None
+    beside = contrast(other[has], edited[has]) if has.sum() >= LEAST_DOCUMENTS else None
     fired = int(((clean != 0) | (edited != 0)).sum())
     return Estimate(len(counts), fired, float(abs(clean).mean()), effect, check, beside)
 
@@ -109,13 +115,15 @@ def _verdict(
         return "inconclusive", "the target never fired"
     if not one.enough:
         return "inconclusive", f"the target fired in only {one.fired} of {one.documents} documents"
-    assert one.check and test.p_value is not None and test.effect_low is not None and test.effect_high is not None
+    assert one.effect and one.check
+    assert test.p_value is not None and test.effect_low is not None and test.effect_high is not None
     if test.p_value < error_rate:
         return "pass", None
     least, most = sorted((link.sign * test.effect_low, link.sign * test.effect_high))
     if most < 0:
         return "fail", "the effect is against the weight's sign"
-    if most < USEFUL * one.level:
+    with_one_firing_lost = replace(one.effect, error=one.level / one.fired).interval(error_rate)
+    if max(most, *(link.sign * end for end in with_one_firing_lost)) < USEFUL * one.level:
         if one.source_left > 0.5:
             return "inconclusive", f"the patch left {one.source_left:.0%} of the source"
         return "fail", f"any effect is under {USEFUL:.0%} of the target's activation"
