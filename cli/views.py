@@ -1,6 +1,7 @@
 """What each result looks like on standard error."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 from rich import box
@@ -9,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tempsae import results
+from tempsae.registry import COMMANDS
 
 from .edges import Edges
 from .lookup import Shown, traced
@@ -63,13 +65,23 @@ def _parts(result: object) -> Iterator[RenderableType]:
         case results.AggregateResult() if type(result) is results.AggregateResult:
             yield Edges(result)
         case results.AggregateResult():  # any other analysis
-            yield from (Edges(result, "evidence"), Text(), text(f"{result.summary()}."))
+            yield from (_added(result), Text(), text(f"{result.summary()}."))
         case results.SynthResult():
             yield _synth(result)
         case results.InfoResult():
             state = "A finished" if result.finished else "An unfinished"
             yield text(f"{state} {result.kind}, in format {result.format_version}", "bold")
             yield facts(_flattened(result.details))
+
+
+def _added(result: results.AggregateResult) -> Table:
+    """The fields of the records that its command declares."""
+    records = next(command.saves.evidence for command in COMMANDS.values() if command.result is type(result))
+    names = ["source", "target", "lags", *(field.name for record in records for field in fields(record))]
+    table = Table(*names, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for edge in result.edges:
+        table.add_row(*(text("-" if (value := getattr(edge, name)) is None else _spelled(value)) for name in names))
+    return table
 
 
 def _peak(result: results.ExtractResult | results.TrainResult) -> str:

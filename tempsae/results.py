@@ -1,4 +1,4 @@
-"""Every class that a command returns, in one place to import from. Their fields are the keys of `--json`."""
+"""The classes that the commands return, gathered for Python users. Their fields are the keys of `--json`."""
 
 from tempsae.commands.evaluate import EvalResult
 from tempsae.commands.extract import ExtractResult

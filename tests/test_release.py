@@ -62,7 +62,7 @@ def test_the_same_commands_choose_the_same_folders(old):
 @pytest.mark.parametrize("name", ["aggregate", "probe", "eval", "intervene"])
 def test_a_saved_result_is_whole_and_need_not_be_made_again(old, name):
     record = json.loads(Path("run", f"{analyses()[name].saves.stems[0]}.json").read_text())
-    result = Saved(Run("run")).repeated(name, COMMANDS[name].settings("run", **record["settings"]))
+    result = Saved(Run("run")).reusable(name, COMMANDS[name].settings("run", **record["settings"]))
     for stored, edge in zip(record["result"].pop("edges"), result.edges, strict=True):
         known = {key: value for key, value in stored.items() if value and key != "examples"}
         assert known == {key: getattr(edge, key) for key in known}

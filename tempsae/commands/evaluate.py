@@ -28,7 +28,9 @@ class EvalSettings(ModelOptions, SelectionName):
 
     run: common.Run
     _: KW_ONLY
-    against: Annotated[common.Locations, About("Report which edges recur in this run. May be repeated.")] = ()
+    against: Annotated[
+        common.Locations, About("Report which edges recur in this run. May be repeated.", outside=True)
+    ] = ()
     splice_tokens: Annotated[
         int,
         About("The most held-out tokens for cross-entropy recovered. 0 leaves the model unloaded.", least=0),

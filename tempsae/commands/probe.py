@@ -26,7 +26,7 @@ class ProbeSettings(TextOptions, ModelOptions, SelectionName):
     threshold: Annotated[float, About("The activation, in the model's units, that an example must pass.", least=0)] = (
         3.0
     )
-    store: Annotated[Location | None, About("Read this store instead of the run's held-out text.")] = None
+    store: Annotated[Location | None, About("Read this store instead of the run's held-out text.", outside=True)] = None
 
     def check(self) -> None:
         if self.data and self.store:

@@ -59,10 +59,10 @@ class TraceResult(WithEdges):
 def trace(settings: TraceSettings) -> TraceResult:
     """Show which features fire in a sentence, and which earlier ones account for them."""
     from tempsae.features import reading
+    from tempsae.features.naming import Names
     from tempsae.graph.contributions import contributions
     from tempsae.lm.vocabulary import Vocabulary
     from tempsae.reporting import page, trace_page
-    from tempsae.reporting.naming import Names
     from tempsae.runs.folder import Run
 
     run = Run(settings.run)

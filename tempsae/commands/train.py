@@ -47,8 +47,10 @@ def train(settings: TrainSettings) -> TrainResult:
     checks.check_shape(job)
     with ExitStack() as held:
         if not job.streams and (settings.overwrite or not folders.finished(folder, folders.RUN)):
-            if not (settings.overwrite and folder.exists()):  # a run is replaced only for a store known to be whole
-                held.enter_context(job.store.checking())
+            if settings.overwrite and folder.exists():
+                job.store.check()  # a run is replaced only for a store known to be whole
+            else:
+                held.enter_context(job.store.checking())  # in the background, while it trains
             checks.check_data(job)
         if ranks.leads:
             held.enter_context(folders.claimed(folder, folders.RUN, job.identity, settings.overwrite))

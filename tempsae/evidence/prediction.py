@@ -77,9 +77,9 @@ def score(
     fitted on training documents that its token table has not seen.
     """
     size = 1 + max(int(codes.tokens.max()) for part in (training, held_out) for codes in part)
-    models = {series: Outgoing.of(one, device) for series, one in ((_OWN, own), (_PAST, past))}
+    models = {series: outgoing(one, device) for series, one in ((_OWN, own), (_PAST, past))}
     table = TokenTable(training, own.mean, size)
-    fresh, repeated = _products(held_out, models | {_FULL: Outgoing.of(full, device)}, table, "held-out")
+    fresh, repeated = _products(held_out, models | {_FULL: outgoing(full, device)}, table, "held-out")
 
     def r2(series: list[int], weights: np.ndarray | None = None, test: np.ndarray = fresh + repeated) -> float:
         total = float((test[:, _TRUTH, _TRUTH] - test[:, _ONE, _TRUTH] ** 2 / test[:, _ONE, _ONE]).sum())
@@ -99,6 +99,14 @@ def score(
     baselines, both = (r2(*blend) for blend in blends)
     unrepeated = r2(*blends[1], fresh) - r2(*blends[0], fresh) if fresh[0, _ONE, _ONE] > 1 else None
     return Scores(r2([_PAST]), r2([_FULL]), r2([_OWN]), r2([_TOKEN]), baselines, both, both - baselines, unrepeated)
+
+
+def outgoing(relations: Relations, device: torch.device) -> Outgoing:
+    edges, lags = relations.edges, relations.tau + 1
+    source, target, lag, weight = edges.take(np.lexsort((edges.lag, edges.source)))
+    starts = np.searchsorted(source * lags + lag, np.arange(relations.n * lags + 1))
+    parts = (starts, lag * relations.n + target, weight, relations.offset)
+    return Outgoing(*(devices.send(torch.tensor(part), device) for part in parts))
 
 
 def _products(chunks: CodeFiles, models: dict[int, Outgoing], table: TokenTable, part: str) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from tempsae import devices, progress
-from tempsae.artifacts import capacity, files, folders
+from tempsae.artifacts import files, folders
+from tempsae.codes import CodeFiles
 from tempsae.edges import AggregateResult, Counts, Edge, Link, Overlap
 from tempsae.errors import InputError
 from tempsae.evidence.counts import counts
@@ -61,10 +62,15 @@ class Selection:
 
     @classmethod
     def ensure(cls, saved: Saved, top: int | None = None) -> "Selection":
-        """For an analysis: the first `top` edges of each kind, selected anew if there are none or too few."""
+        """For an analysis: the first `top` edges of each kind, selected anew if there are none or too few.
+
+        A new selection outdates the results about the last one.
+        """
         last = saved.selection()
         options = SelectionOptions(**last or {})
-        if last is None or (top or 0) > options.top:
+        if last is None or ((top or 0) > options.top and not options.edge):
+            if last is not None:
+                progress.note(f"Selecting {top} edges in place of {options.top}, which outdates the earlier results.")
             path = files.inside(saved.folder, _AGGB)
             dense = last is not None and path.exists() and "aggB" in files.read_arrays(path)
             cls.choose(saved.run, replace(options, top=top or options.top)).save(saved, dense)
@@ -78,7 +84,6 @@ class Selection:
         pooled = ranking.pooled(relations, self.options.min_lag)
         arrays = pooled._asdict()
         if dense:
-            capacity.need_memory(12 * relations.n**2, "Leave out --dense.")
             arrays["aggB"] = np.zeros((relations.n, relations.n), np.float32)
             arrays["aggB"][pooled.target, pooled.source] = pooled.weight
         with folders.locked(saved.folder, "aggregate", wait=True):
@@ -122,7 +127,12 @@ def _by_hand(run: Run, pairs: Sequence[Pair], min_lag: int, ranged: bool) -> lis
     run.require_features(*(end for pair in pairs for end in pair[:2]))
     if (longest := max((pair.lags[1] for pair in pairs if pair.lags), default=0)) > run.relations.tau:
         raise InputError(f"--edge names a lag of {longest}, and this run has lags up to {run.relations.tau}.")
-    return choosing.by_hand(run.relations, pairs, min_lag, run.training_codes if ranged and pairs else None)
+    return choosing.by_hand(run.relations, pairs, min_lag, _training_codes(run) if ranged and pairs else None)
+
+
+def _training_codes(run: Run) -> CodeFiles:
+    """With repeats marked as the general ranking counts them, which is more strictly than the evidence does."""
+    return with_repeats([run.training_codes], run.site.bos, general.PASSAGE) if run.site else run.training_codes
 
 
 def _training(run: Run, options: SelectionOptions) -> choosing.Training:
@@ -132,7 +142,7 @@ def _training(run: Run, options: SelectionOptions) -> choosing.Training:
             "Use --rank standardised on this run."
         )
     own, other = (None if name is None else _documents(run, name) for name in (options.group, options.against_group))
-    codes = with_repeats([run.training_codes], run.site.bos, general.PASSAGE) if run.site else run.training_codes
+    codes = _training_codes(run)
     return choosing.Training(
         codes if own is None else codes.in_documents(own),
         None if other is None else codes.in_documents(other),

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from tempsae import progress
+from tempsae.chunks import chunked
 from tempsae.codes import CodeFiles
 from tempsae.lm.language_model import LanguageModel, padded
-from tempsae.lm.sequences import groups
 from tempsae.model.dictionary import Dictionary
 
 
@@ -17,7 +17,7 @@ def ce_recovered(model: LanguageModel, dictionary: Dictionary, held_out: CodeFil
     stride = -(-sum(len(ids) for ids, _ in sequences) // tokens)
     chosen = sorted(sequences[::stride], key=lambda pair: len(pair[0]))
     losses, done = np.zeros(3), 0
-    for group in groups(chosen, lambda pair: len(pair[0]), 512):
+    for group in chunked(chosen, lambda pair: len(pair[0]), 512):
         ids, mask = (padded(column).to(model.device) for column in zip(*group, strict=True))
         length = torch.tensor([len(one) for one, _ in group], device=model.device)
         counted = mask.bool() & (torch.arange(ids.shape[1], device=model.device) < length[:, None] - 1)

@@ -7,8 +7,8 @@ from functools import cached_property
 from tempsae import progress
 from tempsae.edges import ByMode, CausalTest, Edge, FeatureCard
 from tempsae.errors import InputError
+from tempsae.features.naming import Names
 from tempsae.graph.neighbours import neighbours
-from tempsae.reporting.naming import Names
 from tempsae.runs import tested_pairs
 from tempsae.runs.folder import Run
 from tempsae.runs.saved import Saved, selection_names

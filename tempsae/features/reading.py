@@ -8,11 +8,12 @@ import torch
 
 from tempsae import devices, progress
 from tempsae.batch import Batch
+from tempsae.chunks import chunked
 from tempsae.codes import Codes
 from tempsae.errors import InputError
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.not_finite import located
-from tempsae.lm.sequences import Tokens, groups, tokenise
+from tempsae.lm.sequences import Tokens, tokenise
 from tempsae.runs.folder import Run
 from tempsae.store.reader import Store
 from tempsae.text.sources import Text
@@ -53,7 +54,7 @@ def from_text(run: Run, text: Text, prompts: int, model: LanguageModel) -> Itera
         with located(model, some):
             return model.batch([s.ids for s in some], [s.document for s in some], manifest.outlier_cutoff or np.inf)
 
-    batches = map(read, groups(sequences, lambda one: len(one.ids), _CHUNK_TOKENS))
+    batches = map(read, chunked(sequences, lambda one: len(one.ids), _CHUNK_TOKENS))
     return _encoded(run, batches, model.device)
 
 
@@ -70,4 +71,4 @@ def from_sentence(run: Run, text: str, model: LanguageModel) -> Codes:
 def _encoded(run: Run, batches: Iterable[Batch], device: torch.device) -> Iterator[Codes]:
     dictionary = run.dictionary.to(device)
     pieces = (Codes.of_active(batch, dictionary.active(batch.activations), dictionary.features) for batch in batches)
-    return map(Codes.joined, groups(pieces, len, _CHUNK_TOKENS))
+    return map(Codes.joined, chunked(pieces, len, _CHUNK_TOKENS))

@@ -68,7 +68,7 @@ def by_generality(
     chosen = best(*late, _SHORTLIST)
     progress.step("Ranking", 2, 3)
     chosen += best(
-        *general.families(relations, edges.take(edges.lag == 0), tokens, training.directions), _SHORTLIST // 4
+        *general.instantaneous(relations, edges.take(edges.lag == 0), tokens, training.directions), _SHORTLIST // 4
     )
     progress.step("Ranking", 3, 3)
     return chosen

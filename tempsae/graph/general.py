@@ -64,7 +64,7 @@ def delayed(
     return ranking.links(relations, best, low[at], high[at]), score[at]
 
 
-def families(
+def instantaneous(
     relations: Relations, edges: Edges, tokens: FeatureTokens, directions: np.ndarray
 ) -> tuple[list[Link], np.ndarray]:
     """The positive edges of M whose two features are not near-duplicates, and their scores."""

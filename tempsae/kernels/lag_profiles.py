@@ -8,8 +8,8 @@ import torch
 from scipy import sparse
 
 from tempsae import devices
+from tempsae.chunks import chunked
 from tempsae.kernels.threads import kernel, spread
-from tempsae.lm.sequences import groups as runs_of
 
 _WINDOWS = 1 << 22  # gathered at a time on a GPU
 
@@ -26,7 +26,7 @@ def lag_profiles(
     if device.type == "cpu":
         spread(_add, len(order), z.indptr, z.indices, z.data, z.shape[0], rare, common, order, found, pieces=16)
     else:
-        for pairs in runs_of(order, lambda pair: count[rare[pair]], _WINDOWS):
+        for pairs in chunked(order, lambda pair: count[rare[pair]], _WINDOWS):
             found[pairs] = _gathered(z, rare[pairs], common[pairs], reach, device)
     return np.where(swapped[:, None], found[:, ::-1], found)
 

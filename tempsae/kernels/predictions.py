@@ -1,6 +1,6 @@
 """What some relations predict from sparse codes, and the sums of products by which predictions are scored."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from tempsae import devices
 from tempsae.codes import Codes
 from tempsae.kernels.threads import kernel, spread
-from tempsae.model.relations import Relations
 
 _TILE = 128  # features whose sums stay in the nearest cache
 
@@ -21,14 +20,6 @@ class Outgoing(NamedTuple):
     cell: Tensor  # lag * n + target
     weight: Tensor
     offset: Tensor
-
-    @classmethod
-    def of(cls, relations: Relations, device: torch.device) -> Self:
-        edges, lags = relations.edges, relations.tau + 1
-        source, target, lag, weight = edges.take(np.lexsort((edges.lag, edges.source)))
-        starts = np.searchsorted(source * lags + lag, np.arange(relations.n * lags + 1))
-        parts = (starts, lag * relations.n + target, weight, relations.offset)
-        return cls(*(devices.send(torch.tensor(part), device) for part in parts))
 
 
 def predict(out: Tensor, relations: Outgoing, codes: Codes) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tempsae import progress
+from tempsae.chunks import chunked
 from tempsae.errors import InputError
 from tempsae.lm.site import Site
 from tempsae.text.documents import Document
@@ -53,7 +54,7 @@ def tokenise(
 
 def _encoded(documents: Iterator[Document], tokenizer: Any) -> Iterator[tuple[Document, Iterator[int]]]:
     vocabulary, shown = len(tokenizer), False
-    for batch in groups(documents, lambda document: document.size, WINDOW):
+    for batch in chunked(documents, lambda document: document.size, WINDOW):
         texts = [_text(document, tokenizer) for document in batch]
         short = [text for text in texts if text is not None and len(text) <= WINDOW]
         encoded = iter(_encode(short, tokenizer)["input_ids"] if short else ())
@@ -135,17 +136,3 @@ def _in_windows(text: str, tokenizer: Any) -> Iterator[int]:
         end += end - start
         tokens = window(start, end)
     yield from (token for _, token in between(tokens, done, len(text) + 1))
-
-
-def groups(items: Iterable[T], size: Callable[[T], int], enough: int) -> Iterator[list[T]]:
-    """Consecutive items, cut wherever their sizes add up to `enough`."""
-    group: list[T] = []
-    total = 0
-    for item in items:
-        group.append(item)
-        total += size(item)
-        if total >= enough:
-            yield group
-            group, total = [], 0
-    if group:
-        yield group

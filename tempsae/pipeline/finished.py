@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tempsae import progress
 from tempsae.artifacts import files, folders
-from tempsae.pipeline.sweep import Job
+from tempsae.pipeline.sweep import GridPoint
 from tempsae.registry import COMMANDS
 from tempsae.runs.folder import Run
 from tempsae.text.sources import is_local
@@ -22,11 +22,11 @@ class _Record(Struct):
     results: dict[str, dict[str, Any]]
 
 
-def _made_from(job: Job) -> str:
+def _made_from(job: GridPoint) -> str:
     return files.fingerprint([Run(job.path).identity, *(job.steps[name].essential() for name in _MAKERS)])
 
 
-def remember(job: Job, done: dict[str, Any]) -> None:
+def remember(job: GridPoint, done: dict[str, Any]) -> None:
     path = job.path / FILE
     if "extract" in done and folders.finished(job.path, folders.RUN):
         made_from = _made_from(job)
@@ -35,7 +35,7 @@ def remember(job: Job, done: dict[str, Any]) -> None:
             files.write_json(path, _Record(made_from, results))
 
 
-def without_store(job: Job) -> dict[str, Any]:
+def without_store(job: GridPoint) -> dict[str, Any]:
     """The results of `extract` and `train` if the store is gone, and the run came from these settings and this text."""
     extract, path = job.steps.get("extract"), job.path / FILE
     if not extract or extract.overwrite or folders.kind_of(Path(extract.out)) or not path.exists():

@@ -19,6 +19,7 @@ from tempsae.pipeline.recipe import read_recipe
 from tempsae.registry import COMMANDS, analyses
 from tempsae.runs.folder import Run
 from tempsae.runs.saved import Saved
+from tempsae.settings.base import options
 from tempsae.settings.recipe import RunSettings
 from tempsae.text.sources import is_local
 
@@ -55,7 +56,7 @@ def run_recipe(settings: RunSettings) -> tuple[Path, list[tuple[dict[str, Any], 
     return jobs[0].path if len(jobs) == 1 else plan.out, points
 
 
-def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.Job]:
+def _chosen(plan: sweep.Sweep, index: int | None) -> dict[int, sweep.GridPoint]:
     if index is None:
         return dict(enumerate(plan.jobs))
     if index >= len(plan.jobs):
@@ -94,12 +95,13 @@ def _extract(settings: Any, out: Path, alone: bool, first_rank: bool) -> Any:
 def _settings_tell_all(settings: Any) -> bool:
     """Whether a result saved with these settings must be the same, which it need not be if they name other files."""
     local_text = any(map(is_local, getattr(settings, "data", ())))
-    return not (local_text or any(getattr(settings, name, None) for name in ("dense", "against", "store")))
+    paths = (one.name for one in options(type(settings)) if one.about.outside)
+    return not (local_text or getattr(settings, "dense", False) or any(getattr(settings, name) for name in paths))
 
 
 def _step(name: str, settings: Any) -> Any:
     reusable = name in analyses() and _settings_tell_all(settings)
-    if reusable and (result := Saved(Run(settings.run), settings.name).repeated(name, settings)) is not None:
+    if reusable and (result := Saved(Run(settings.run), settings.name).reusable(name, settings)) is not None:
         progress.note(f"Skipping {name}, which is already done.")
         return result
     return COMMANDS[name].function(**vars(settings))

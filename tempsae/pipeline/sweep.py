@@ -28,7 +28,7 @@ _LONGEST_NAME = 120
 
 
 @dataclass(frozen=True)
-class Job:
+class GridPoint:
     """One point of the grid."""
 
     values: dict[str, Any]  # the grid's keys and their values here
@@ -39,7 +39,7 @@ class Job:
 @dataclass(frozen=True)
 class Sweep:
     out: Path
-    jobs: list[Job]  # the grid's last key varies fastest
+    jobs: list[GridPoint]  # the grid's last key varies fastest
 
 
 def plan(recipe: Recipe, settings: RunSettings) -> Sweep:
@@ -83,7 +83,7 @@ def _default_out(recipe: Recipe) -> Path:
     return folders.default_name("runs", recipe.name[:_LONGEST_NAME], {**decisive, "grid": grid})
 
 
-def _job(recipe: Recipe, point: dict[Key, Any], out: Path, settings: RunSettings) -> Job:
+def _job(recipe: Recipe, point: dict[Key, Any], out: Path, settings: RunSettings) -> GridPoint:
     extracted = {
         (step, name): value
         for (step, name), value in point.items()
@@ -114,7 +114,7 @@ def _job(recipe: Recipe, point: dict[Key, Any], out: Path, settings: RunSettings
             raise InputError(f"{_place(recipe, values)}: {_with_keys(str(error), step)}") from None
     if conflict := _conflict(steps):
         raise InputError(f"{_place(recipe, values)}: {conflict}")
-    return Job(values, steps, store if list(steps) == ["extract"] else run)
+    return GridPoint(values, steps, store if list(steps) == ["extract"] else run)
 
 
 def _passed_on(step: str, settings: RunSettings) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _conflict(steps: dict[str, Any]) -> str | None:
     return None
 
 
-def _check_text(recipe: Recipe, jobs: list[Job]) -> None:
+def _check_text(recipe: Recipe, jobs: list[GridPoint]) -> None:
     """Local text must exist now. A source on the Hub is left to its step, which may be done already."""
     named = {
         (step, source)

@@ -9,11 +9,11 @@ import numpy as np
 from tempsae.edges import Edge
 from tempsae.evidence.recurrence import SAME_FEATURE
 from tempsae.evidence.selection import FURTHER_LAGS, Selection
+from tempsae.features.naming import Names
 from tempsae.lm.site import HOOKS
 from tempsae.registry import COMMANDS
 from tempsae.reporting import passages, suggestions, weights
 from tempsae.reporting.columns import causal_tests
-from tempsae.reporting.naming import Names
 from tempsae.runs import tested_pairs
 from tempsae.runs.folder import Run
 from tempsae.runs.saved import Saved, selection_names

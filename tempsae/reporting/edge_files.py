@@ -9,8 +9,8 @@ from typing import Any
 import networkx as nx
 
 from tempsae.edges import Edge
+from tempsae.features.naming import Names
 from tempsae.reporting import columns
-from tempsae.reporting.naming import Names
 from tempsae.version import __version__
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")

@@ -8,9 +8,9 @@ from tempsae import progress
 from tempsae.artifacts import files, folders
 from tempsae.errors import InputError
 from tempsae.evidence.selection import Selection
+from tempsae.features.naming import Names
 from tempsae.registry import analyses
 from tempsae.reporting import edge_files, latex
-from tempsae.reporting.naming import Names
 from tempsae.runs.folder import RELATIONS, Run
 from tempsae.runs.saved import Saved
 from tempsae.saes import saelens

@@ -45,14 +45,16 @@ class Saved:
 
     @classmethod
     def writable(cls, run: Run, name: str | None) -> "Saved":
-        """For an analysis, which is refused now if it could not save."""
-        saved = cls.existing(run, name)
-        if not os.access(saved.folder, os.W_OK):
+        (saved := cls.existing(run, name)).require_writable()
+        return saved
+
+    def require_writable(self) -> None:
+        """Refuse an analysis now if it could not save."""
+        if not os.access(folder := self.folder if self.folder.exists() else self.run.path, os.W_OK):
             raise InputError(
-                f"{saved.folder} is read-only, and this command saves its result there. Run it on a copy. "
+                f"{folder} is read-only, and this command saves its result there. Run it on a copy. "
                 "`show`, `trace`, `export` and `report --out` work on the run as it is."
             )
-        return saved
 
     def _path(self, stem: str) -> Path:
         return files.inside(self.folder, f"{stem}.json")
@@ -85,7 +87,7 @@ class Saved:
     def _result(self, command: str, stem: str, record: _Record) -> Any:
         return files.as_record(record.result | {"path": self.run.path}, COMMANDS[command].result, self._path(stem))
 
-    def repeated(self, command: str, settings: Settings) -> Any:
+    def reusable(self, command: str, settings: Settings) -> Any:
         """What the command would return, if it has been run with these settings and that is still current."""
         record = self._record(stem := _stem(command, settings))
         if not record or files.fingerprint(record.settings) != files.fingerprint(settings.essential()):

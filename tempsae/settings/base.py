@@ -33,6 +33,7 @@ class About:
     most: float | None = None
     incidental: bool = False
     verbatim: bool = False  # it is text, and not a name or a path
+    outside: bool = False  # it names files that may change, so a recipe never reuses a result that has it set
 
 
 @dataclass(frozen=True)

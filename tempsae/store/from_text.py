@@ -14,11 +14,12 @@ import xxhash
 
 from tempsae import background, devices, progress
 from tempsae.artifacts import capacity, files
+from tempsae.chunks import chunked
 from tempsae.errors import InputError
 from tempsae.lm import vocabulary
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.not_finite import located
-from tempsae.lm.sequences import Tokens, groups, tokenise
+from tempsae.lm.sequences import Tokens, tokenise
 from tempsae.lm.site import Site
 from tempsae.settings.text import GroupedTextOptions
 from tempsae.store import masked
@@ -136,7 +137,7 @@ class Extraction:
             self.model.loaded()
         self._stage_total = (expected := self._expected()) and expected // shares
         before, started = part.record.tokens, time.perf_counter()
-        shards = groups(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS)
+        shards = chunked(sequences, lambda s: len(s.ids), _ID_SHARD_TOKENS if self.ids_only else SHARD_TOKENS)
         done, unwritten = before, deque[list[Tokens]](maxlen=2)
         suspects = (sequence for pending in [unwritten] for shard in pending for sequence in shard)  # on a failure
         with located(self.model, suspects), background.Behind() as behind:

@@ -80,7 +80,7 @@ def test_a_feature_is_shown_without_pytorch(run):
 
 def test_a_read_only_run_refuses_an_analysis_with_advice_that_applies(run, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)
-    for command in (tempsae.probe, tempsae.evaluate, tempsae.intervene):
+    for command in (tempsae.aggregate, tempsae.probe, tempsae.evaluate, tempsae.intervene):
         with pytest.raises(InputError, match=r"read-only.*Run it on a copy"):
             command(run)
 

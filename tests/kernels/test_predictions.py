@@ -2,9 +2,10 @@ import numpy as np
 import torch
 
 from tempsae.devices import CPU
+from tempsae.evidence.prediction import outgoing
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
-from tempsae.kernels.predictions import Outgoing, add_products, add_products_plain, predict
+from tempsae.kernels.predictions import add_products, add_products_plain, predict
 from tests.fit.test_refit import TAU, N, short_sequences
 
 
@@ -12,7 +13,7 @@ def test_a_prediction_matches_its_twin_at_borders_and_masked_tokens():
     codes = short_sequences()
     relations, out = refit(Moments([codes], N, TAU, CPU), 0.02), torch.full((len(codes), N), torch.nan)
     assert {0, 1, TAU} <= set(relations.edges.lag)
-    predict(out, Outgoing.of(relations, CPU), codes)
+    predict(out, outgoing(relations, CPU), codes)
     np.testing.assert_allclose(out, relations.predict(codes), atol=1e-5)
 
 

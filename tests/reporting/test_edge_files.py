@@ -10,8 +10,8 @@ import pytest
 import tempsae
 from tempsae.edges import GroupCounts
 from tempsae.errors import InputError
+from tempsae.features.naming import Names
 from tempsae.reporting.edge_files import as_csv, as_graphml
-from tempsae.reporting.naming import Names
 from tempsae.results import Edge
 from tempsae.runs.folder import Run
 from tests.reporting.records import TESTS

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from tempsae import devices, progress
 from tempsae.artifacts import capacity
+from tempsae.chunks import chunked
 from tempsae.codes import Codes
 from tempsae.kernels.lag_sums import PANEL, add_lag_sums, add_narrow_lag_sums
-from tempsae.lm.sequences import groups as runs_of
 from tempsae.model.usage import Usage
 from tempsae.ranks import Ranks
 
@@ -47,7 +47,7 @@ class LagTable:
         self._common = _common_features(usage)
         self._with_common = self._zeros(len(self._common) // PANEL, self._n, 2 * tau + 1, PANEL)
         least = self._lags * self._n**2 // _CELLS_AN_ENTRY
-        rare = map(Codes.joined, runs_of(self._split(chunks, usage.tokens), lambda codes: codes.z.nnz, least))
+        rare = map(Codes.joined, chunked(self._split(chunks, usage.tokens), lambda codes: codes.z.nnz, least))
         self.kept: Tensor | None = None
         if ranks.all(table_bytes(self._n, tau, device) > 0, device):
             self.kept = self._rows(rare, np.arange(self._n), 1)

@@ -13,12 +13,12 @@ from scipy import sparse
 from torch import Tensor
 
 from tempsae import devices, progress
+from tempsae.chunks import chunked
 from tempsae.codes import Codes
 from tempsae.fit.refit.lag_table import LagTable, table_bytes
 from tempsae.kernels import lag_grams
 from tempsae.kernels.lag_sums import add_lag_sums
 from tempsae.kernels.row_products import Columns, add_row_products
-from tempsae.lm.sequences import groups as runs_of
 from tempsae.model.relations import Edges
 from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE, Ranks
@@ -120,7 +120,7 @@ class Moments:
 
         `rough` ones are many times quicker: they are those of a regression that keeps its border rows.
         """
-        for some in runs_of(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
+        for some in chunked(groups, lambda group: 4 * group.source.numel() * group.source.shape[1], GRAM_BYTES):
             yield from self._grams(some, rough)
 
     def _grams(self, groups: Sequence[Columns], rough: bool) -> list[Tensor]:

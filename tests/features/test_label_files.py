@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tempsae.errors import InputError
-from tempsae.reporting.labels import read_labels
+from tempsae.features.label_files import read_labels
 
 
 def read(tmp_path, name, content):

@@ -6,7 +6,7 @@ from functools import cached_property
 from urllib.parse import quote
 
 from tempsae.edges import Edge, Feature
-from tempsae.reporting.labels import read_labels
+from tempsae.features.label_files import read_labels
 from tempsae.runs.cards import read_cards
 from tempsae.runs.folder import Run
 from tempsae.runs.saved import Saved, selection_names
