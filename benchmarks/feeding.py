@@ -1,6 +1,7 @@
 """Whether the host could keep a fast device busy: feeding stage 1, and writing behind `extract`."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -41,7 +42,7 @@ def measure(store: Path, data: list[str], tokens: int, scratch: Path, device: to
 
 
 class _Idle(Trainer):
-    """Its step does nothing. Refreshing and recycling are called as ever, so the host does its part in them."""
+    """The device's work is left out. The host still reads the samples for recycling, logs, and writes checkpoints."""
 
     def __init__(self, plan: Plan, width: int, loader: Loader) -> None:
         super().__init__(plan, width, loader, META, ALONE)
@@ -51,13 +52,16 @@ class _Idle(Trainer):
     def state(self) -> dict[str, Tensor]:
         return self._saved
 
-    @property
-    def dead(self) -> Tensor:
-        return torch.zeros(self.plan.latents, dtype=torch.bool)
+    def _renew(self, batches: Iterator[Batch], generator: torch.Generator, recycles: bool, last: bool) -> None:
+        deque(batches, 0)
 
     def take_step(self, batch: Batch) -> Terms:
         self.step += 1
         return Terms(*torch.zeros(len(Terms._fields)))
+
+
+def _fetch_later(tensors: dict[str, Tensor], fetch: Any = devices.fetch_later) -> Any:
+    return fetch({name: torch.zeros_like(one, device="cpu") if one.is_meta else one for name, one in tensors.items()})
 
 
 def _feed(path: Path, tokens: int, scratch: Path) -> tuple[float, float]:
@@ -72,7 +76,7 @@ def _feed(path: Path, tokens: int, scratch: Path) -> tuple[float, float]:
         return run_stage1(trainer, store, folder, ALONE, TrainSettings.checkpoint_every, None)[1] or 0.0
 
     as_a_gpu: dict[str, Any] = {"send": Tensor.to, "working_bytes": lambda _: 5 << 30, "autocast": nullcontext}
-    with patch.multiple(devices, **as_a_gpu):
+    with patch.multiple(devices, **as_a_gpu, fetch_later=_fetch_later):
         train(200 * BATCH, scratch / "warm")
         started, rounds = clock(), max(1, tokens // store.tokens // 4)
         for shard in sorted(path.glob("shard-*")) * rounds:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import islice
 from queue import Empty, Queue
 from typing import Any, Self, TypeVar
 
@@ -42,6 +43,16 @@ def ahead(items: Iterable[T], depth: int = 2) -> Iterator[T]:
         with suppress(Empty):
             ready.get_nowait()  # makes room for its last item
         thread.join(_PATIENCE)
+
+
+def mapped(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> Iterator[T]:
+    """Like `map`, with each call made by one of these threads, shortly before its result is needed."""
+    with ThreadPoolExecutor(threads) as pool:
+        calls = (pool.submit(function, item) for item in items)
+        started = deque(islice(calls, threads + 1))
+        while started:
+            started.extend(islice(calls, 1))
+            yield started.popleft().result()
 
 
 class Behind:

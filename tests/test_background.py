@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tempsae import progress
-from tempsae.background import Behind, ahead
+from tempsae.background import Behind, ahead, mapped
 
 
 def test_a_readers_error_comes_after_the_items_before_it():
@@ -47,3 +47,11 @@ def test_nothing_is_written_after_a_failure():
         behind.submit(done.append, "later")
         released.set()
     assert not done
+
+
+def test_calls_in_several_threads_keep_their_order_and_stay_close():
+    taken = []
+    results = mapped(lambda number: 1 / (3 - number), (taken.append(n) or n for n in range(99)), 2)
+    assert [next(results) for _ in range(3)] == [1 / 3, 1 / 2, 1] and len(taken) <= 6
+    with pytest.raises(ZeroDivisionError):
+        next(results)

@@ -22,9 +22,10 @@ from tempsae.lm.not_finite import located
 from tempsae.lm.sequences import Tokens
 from tempsae.settings.base import Location
 from tempsae.store.manifest import group_sizes, read_manifest, read_parts
-from tempsae.store.shard import Shard
+from tempsae.store.shard import Shard, read_runs
 
 _CHECKED_AT_ONCE = 1 << 30  # bytes of a store that take too little time to be worth checking in the background
+_READERS = 3  # threads that feed a GPU
 
 Columns = dict[str, Tensor]
 
@@ -155,9 +156,10 @@ class Store:
         return next(self._batches([(ids, self._columns(ids, device))], device))
 
     def batches(self, groups: Iterable[np.ndarray], device: torch.device) -> Iterator[Batch]:
-        """`read` for each group of sequences. Another thread reads the files, a few batches ahead."""
+        """`read` for each group of sequences. Other threads read the files, a few batches ahead."""
         _ = self.index  # in this thread
-        return self._batches(background.ahead((ids, self._columns(ids, device)) for ids in groups), device)
+        threads = 1 if device.type == "cpu" else _READERS
+        return self._batches(background.mapped(lambda ids: (ids, self._columns(ids, device)), groups, threads), device)
 
     def _batches(self, read: Iterable[tuple[np.ndarray, Columns]], device: torch.device) -> Iterator[Batch]:
         """Columns travel to the device as stored, and are widened there."""
@@ -174,13 +176,9 @@ class Store:
         home, row, length = self.index.shard[ids], self.index.start[ids], self.index.length[ids]
         place = np.cumsum(length) - length
         columns = self._shards[0].buffers(int(length.sum()), device)
-        into = {name: column.numpy() for name, column in columns.items()}
         first = np.flatnonzero(np.diff(home, prepend=-1) | np.diff(row - place, prepend=0))  # of each unbroken run
-        order = np.argsort(home[first], kind="stable")
-        runs = np.stack([row[first], place[first], np.add.reduceat(length, first)], 1)[order].tolist()
-        shards, starts = np.unique(home[first][order], return_index=True)
-        for shard, (start, stop) in zip(shards, pairwise([*starts, len(runs)]), strict=True):
-            self._shards[shard].read(runs[start:stop], into)
+        runs = np.stack([home[first], row[first], place[first], np.add.reduceat(length, first)], 1)
+        read_runs(self._shards, runs, columns)
         columns["position"] = torch.from_numpy(np.arange(length.sum()) - place.repeat(length))
         return columns | {"document": torch.from_numpy(self.index.document[ids].repeat(length))}
 

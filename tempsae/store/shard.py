@@ -4,8 +4,8 @@ The safetensors package would map the file, and a shuffled batch would then spen
 """
 
 import json
-import math
-import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,10 @@ import torch
 from tempsae import devices
 from tempsae.artifacts import files
 from tempsae.errors import TempsaeError
+from tempsae.kernels.file_ranges import read_ranges
 from tempsae.store.manifest import ShardSeal
 
 _TYPES = {"F16": torch.float16, "F32": torch.float32, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool}
-_SEEK_BYTES = 8192  # a read of its own costs about as much as reading this many more bytes
-_FEW_RUNS = 12  # take less time to read one by one than to pick out of a span
 
 
 class Shard:
@@ -56,36 +55,23 @@ class Shard:
         layout = self._layout.items()
         return {name: devices.buffer((tokens, *shape), dtype, device) for name, (_, dtype, shape) in layout}
 
-    def read(self, runs: list[list[int]], into: dict[str, np.ndarray]) -> None:
-        """For each run (row, place, count) and each column, `into[name][place:][:count] = column[row:][:count]`."""
-        least = min(row for row, _, _ in runs)
-        span = max(row + count for row, _, count in runs) - least
-        try:
-            file = os.open(self._path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise self._changed() from None
-        try:
-            for name, (offset, dtype, shape) in self._layout.items():
-                column, each = into[name], dtype.itemsize * math.prod(shape)
-                if len(runs) > _FEW_RUNS and span * each < len(runs) * _SEEK_BYTES:
-                    whole = np.empty((span, *shape), column.dtype)
-                    _fill(whole, file, offset + least * each)
-                    rows, places, counts = np.transpose(runs)
-                    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-                    column[places.repeat(counts) + within] = whole[rows.repeat(counts) + within - least]
-                    continue
-                for row, place, count in runs:
-                    _fill(column[place : place + count], file, offset + row * each)
-            if os.fstat(file).st_mtime_ns != self._written:
-                raise self._changed()
-        finally:
-            os.close(file)
-
-    def _changed(self) -> TempsaeError:
-        return TempsaeError(f"{self._path} changed while it was being read. Wait for its writer, and start again.")
+    def _require_unchanged(self) -> None:
+        with suppress(FileNotFoundError):
+            if (now := self._path.stat()).st_mtime_ns == self._written and now.st_size == self.seal.bytes:
+                return
+        raise TempsaeError(f"{self._path} changed while it was being read. Wait for its writer, and start again.")
 
 
-def _fill(array: np.ndarray, file: int, offset: int) -> None:
-    left = array.data.cast("B")
-    while left and (count := os.preadv(file, [left], offset)):  # one call may return less, as it does past 2 GB
-        left, offset = left[count:], offset + count
+def read_runs(shards: Sequence[Shard], runs: np.ndarray, into: dict[str, torch.Tensor]) -> None:
+    """For each run (shard, row, place, count) and each column, `into[name][place:][:count] = column[row:][:count]`."""
+    number, row, place, count = runs[np.argsort(runs[:, 0], kind="stable")].T[:, :, None]
+    numbers, file = np.unique(number.ravel(), return_inverse=True)
+    used = [shards[one] for one in numbers]
+    offsets = np.array([[shard._layout[name][0] for name in into] for shard in used])
+    address, each = np.array([(one.data_ptr(), one.stride(0) * one.itemsize) for one in into.values()]).T
+    ranges = np.broadcast_arrays(file[:, None], offsets[file] + row * each, address + place * each, count * each)
+    try:
+        read_ranges([shard._path for shard in used], np.stack(ranges, -1).reshape(-1, 4))
+    finally:
+        for shard in used:
+            shard._require_unchanged()

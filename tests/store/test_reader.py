@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import tempsae
 from tempsae.artifacts import files
 from tempsae.errors import InputError
+from tempsae.kernels import file_ranges
 from tempsae.store import from_text, shard
 
 
@@ -22,10 +23,9 @@ def many_shards(tmp_path_factory, tiny_model, text_file):
         return tempsae.extract(model=tiny_model, data=text_file, context=16, tokens=3000, out=out).path
 
 
-@pytest.mark.parametrize("seek_bytes", [0, 1 << 30], ids=["by sequence", "by span"])
-def test_any_choice_of_sequences_is_read_as_stored(many_shards, seek_bytes, monkeypatch):
-    monkeypatch.setattr(shard, "_SEEK_BYTES", seek_bytes)
-    monkeypatch.setattr(shard, "_FEW_RUNS", 0)
+@pytest.mark.parametrize("read", [file_ranges.read_ranges, file_ranges.read_ranges_plain])
+def test_any_choice_of_sequences_is_read_as_stored(many_shards, read, monkeypatch):
+    monkeypatch.setattr(shard, "read_ranges", read)
     stored = [load_file(path) for path in sorted(many_shards.glob("shard-*.safetensors"))]
     store, generator = tempsae.open_store(many_shards), np.random.default_rng(0)
     assert len(stored) > 3

@@ -111,20 +111,23 @@ class Trainer:
             return
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0]))
         sample_tokens = min(_SAMPLE_TOKENS, max(2048, interval * plan.batch_size // 12))
-        recycles = plan.topk and step >= _SETTLING_STEPS
+        recycles = plan.topk > 0 and step >= _SETTLING_STEPS
         if step == 0:
             active_set.initialise(
                 model, self._loader.sample(step, _SAMPLE_TOKENS), generator, plan.steps < _SHORT_RUN_STEPS
             )
         elif step < _REFRESH_SHARE * plan.steps and (model.relates or recycles):
-            sample = Sample.of(model, self._loader.sample(step, sample_tokens))
-            if model.relates:
-                self._refresh(sample)
-            if recycles:
-                last = step + interval >= _REFRESH_SHARE * plan.steps
-                self._forget(retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator))
+            last = step + interval >= _REFRESH_SHARE * plan.steps
+            self._renew(self._loader.sample(step, sample_tokens), generator, recycles, last)
         model.constrain()
         self._ranks.agree(*self.state().values())
+
+    def _renew(self, batches: Iterator[Batch], generator: torch.Generator, recycles: bool, last: bool) -> None:
+        sample = Sample.of(model := self.model, batches)
+        if model.relates:
+            self._refresh(sample)
+        if recycles:
+            self._forget(retire_copies(model, sample) if last else recycle(model, sample, self.dead, generator))
 
     def _refresh(self, sample: Sample) -> None:
         model = self.model
