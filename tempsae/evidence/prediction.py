@@ -14,6 +14,7 @@ from torch import Tensor
 from tempsae import devices, progress
 from tempsae.codes import CodeFiles, Codes
 from tempsae.kernels.predictions import Outgoing, add_products, predict
+from tempsae.kernels.scratch import Scratch
 from tempsae.model.relations import Relations
 
 _BLEND_TOKENS = 100_000
@@ -112,13 +113,11 @@ def outgoing(relations: Relations, device: torch.device) -> Outgoing:
 def _products(chunks: CodeFiles, models: dict[int, Outgoing], table: TokenTable, part: str) -> np.ndarray:
     """[2, n, series, series] sums over the used tokens: those outside repeated passages, and those inside."""
     n, device, count = models[_OWN].offset.shape[1], models[_OWN].offset.device, max(_TRUTH, *models) + 1
-    sums, room = torch.zeros(2, count, count, n, dtype=torch.float64, device=device), torch.empty(0)
+    sums, scratch = torch.zeros(2, count, count, n, dtype=torch.float64, device=device), Scratch(device)
     done, total = 0, sum(map(len, chunks))
     for chunk in chunks:
         for codes in chunk.pieces(max(256, max(_CELLS, devices.working_bytes(device) // 256) // n)):
-            if len(room) < count * len(codes) * n:  # kept, since fresh pages are slow to touch
-                room = torch.empty(count * len(codes) * n, device=device)
-            series = room[: count * len(codes) * n].view(count, len(codes), n)
+            series = scratch.take(count, len(codes), n)
             series[_ONE] = 1
             _add(series[_TRUTH].zero_(), codes.z)
             _add(series[_LAST].zero_(), codes.earlier(1))

@@ -4,14 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tempsae.kernels.scratch import Scratch
 from tempsae.kernels.threads import kernel, spread
 
 
-def slab(ahead: Tensor, behind: Tensor, features: Tensor) -> Tensor:
+def slab(ahead: Tensor, behind: Tensor, features: Tensor, scratch: Scratch) -> Tensor:
     """[s, tau + delta, j]: ahead[j, delta, features[s]] for delta >= 0, and behind[features[s], -delta, j] below."""
     if not ahead.is_cpu:
         return slab_plain(ahead, behind, features)
-    out = torch.empty(len(features), 2 * ahead.shape[1] - 1, len(ahead))
+    out = scratch.take(len(features), 2 * ahead.shape[1] - 1, len(ahead))
     spread(_slab, ahead.shape[1], ahead, behind, features, out)
     return out
 
@@ -23,11 +24,13 @@ def slab_plain(ahead: Tensor, behind: Tensor, features: Tensor) -> Tensor:
 @kernel
 def _slab(start: int, stop: int, ahead: np.ndarray, behind: np.ndarray, features: np.ndarray, out: np.ndarray) -> None:
     sources, tau = len(ahead), ahead.shape[1] - 1
+    tile = max(1, sources) if behind.strides[2] == 4 else 8
     for delta in range(start, stop):
-        for s in range(len(features) if delta else 0):
-            row, found = out[s, tau - delta], behind[features[s], delta]
-            for j in range(sources):
-                row[j] = found[j]
+        for first in range(0, sources if delta else 0, tile):
+            for s in range(len(features)):
+                row, found = out[s, tau - delta, first : first + tile], behind[features[s], delta, first:]
+                for j in range(len(row)):
+                    row[j] = found[j]
         for first in range(0, sources, 8):  # a few rows at a time, so that each is read as a stream
             for s in range(len(features)):
                 feature = np.uint64(features[s])

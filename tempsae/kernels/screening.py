@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from tempsae.kernels.scratch import Scratch
 from tempsae.kernels.threads import kernel, spread
 
 
@@ -21,11 +22,11 @@ class Terms(NamedTuple):
     weight: Tensor
 
 
-def sizes(slab: Tensor, terms: Terms, by_lags: Tensor, by_source: Tensor) -> Tensor:
+def sizes(slab: Tensor, terms: Terms, by_lags: Tensor, by_source: Tensor, scratch: Scratch) -> Tensor:
     """[residuals, lags, sources], where scale[lag, at, j] is by_lags[lag, at] by_source[j]."""
     if not slab.is_cpu:
         return sizes_plain(slab, terms, by_lags, by_source)
-    out, scale = torch.empty(len(terms.starts) - 1, len(by_lags), len(by_source)), by_lags[:, :, None] * by_source
+    out, scale = scratch.take(len(terms.starts) - 1, len(by_lags), len(by_source)), by_lags[:, :, None] * by_source
     spread(_sizes, len(out), slab.flatten(1), *terms, scale.flatten(1), out.flatten(1), pieces=8)
     return out
 

@@ -16,6 +16,7 @@ from tempsae.graph.ranking import top_edges
 from tempsae.kernels import lag_grams, lag_sums, lasso, screening
 from tempsae.kernels.lag_sums import add_lag_sums, add_lag_sums_plain, add_lag_sums_scattered
 from tempsae.kernels.row_products import Columns, add_row_products, add_row_products_plain
+from tempsae.kernels.scratch import Scratch
 from tempsae.model.relations import Edges
 from tempsae.settings.selection import SelectionOptions
 
@@ -258,7 +259,7 @@ def test_gram_kernels_match_their_twins():
         assert (other != 1).any()
         torch.testing.assert_close(one, other)
     parts = (table[3:14], table[:, :, 3:14], torch.tensor([0, 5, 6, 23]))
-    assert torch.equal(lag_grams.slab(*parts), lag_grams.slab_plain(*parts))
+    assert torch.equal(lag_grams.slab(*parts, Scratch()), lag_grams.slab_plain(*parts))
 
 
 def test_screening_matches_its_twin():
@@ -267,7 +268,7 @@ def test_screening_matches_its_twin():
         torch.tensor([0, 1, 9, 30]), *(one[0] for one in vars(some_columns()).values()), torch.randn(30)
     )
     parts = (torch.randn(N, 2 * TAU + 1, 19), terms, torch.rand(TAU + 1, TAU + 1), torch.rand(19))
-    torch.testing.assert_close(screening.sizes(*parts), screening.sizes_plain(*parts))
+    torch.testing.assert_close(screening.sizes(*parts, Scratch()), screening.sizes_plain(*parts))
 
 
 def test_coordinate_descent_matches_its_twin():

@@ -17,6 +17,7 @@ from tempsae.artifacts import capacity
 from tempsae.chunks import chunked
 from tempsae.codes import Codes
 from tempsae.kernels.lag_sums import PANEL, add_lag_sums, add_narrow_lag_sums
+from tempsae.kernels.scratch import Scratch
 from tempsae.model.usage import Usage
 from tempsae.ranks import Ranks
 
@@ -45,7 +46,8 @@ class LagTable:
         self._n, self._lags, self._device, self._ranks = len(usage.count), tau + 1, device, ranks
         self.block = max(1, BLOCK_BYTES // (4 * self._lags * self._n))  # sources at a time
         self._common = _common_features(usage)
-        self._with_common = self._zeros(len(self._common) // PANEL, self._n, 2 * tau + 1, PANEL)
+        self._with_common = Scratch(device).take(len(self._common) // PANEL, self._n, 2 * tau + 1, PANEL).zero_()
+        self._by_direction = {1: Scratch(device), -1: Scratch(device)}
         least = self._lags * self._n**2 // _CELLS_AN_ENTRY
         rare = map(Codes.joined, chunked(self._split(chunks, usage.tokens), lambda codes: codes.z.nnz, least))
         self.kept: Tensor | None = None
@@ -54,11 +56,6 @@ class LagTable:
             del self._with_common
         else:
             self._rare = list(rare)
-
-    def _zeros(self, *shape: int) -> Tensor:
-        if self._device.type == "cpu":  # numpy asks for huge pages, which are quicker to touch and to stride through
-            return torch.from_numpy(np.zeros(shape, np.float32))
-        return torch.zeros(shape, device=self._device)
 
     def _split(self, chunks: Iterable[Codes], tokens: int) -> Iterator[Codes]:
         """The codes without their common features, whose sums are made on the way."""
@@ -76,11 +73,11 @@ class LagTable:
             progress.step("Lag statistics", min(done, tokens), tokens)
 
     def rows(self, sources: np.ndarray, direction: int) -> Tensor:
-        """Of sums that are not kept. With `direction` -1, the partner is delta tokens earlier."""
+        """Of sums that are not kept, until the next call. With `direction` -1, the partner is delta tokens earlier."""
         return self._rows(self._rare, sources, direction)
 
     def _rows(self, rare: Iterable[Codes], sources: np.ndarray, direction: int) -> Tensor:
-        sums = self._zeros(len(sources), self._lags, self._n)
+        sums = self._by_direction[direction].take(len(sources), self._lags, self._n).zero_()
         for codes in rare:
             add_lag_sums(sums, codes.only(sources).z, codes, direction)
         among = np.nonzero(sources[:, None] == self._common)

@@ -19,6 +19,7 @@ from tempsae.fit.refit.lag_table import LagTable, table_bytes
 from tempsae.kernels import lag_grams
 from tempsae.kernels.lag_sums import add_lag_sums
 from tempsae.kernels.row_products import Columns, add_row_products
+from tempsae.kernels.scratch import Scratch
 from tempsae.model.relations import Edges
 from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE, Ranks
@@ -55,15 +56,16 @@ class Moments:
         self._table = LagTable(chunks, self.usage, tau, device, ranks)
 
     def slabs(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """For each block J of features, centred sums [s, tau + delta, j] of z_t[j] z_{t+delta}[features[s]]."""
+        """For each block J of features, centred sums [s, tau + delta, j] of z_t[j] z_{t+delta}[features[s]].
+
+        Each slab is overwritten by the next.
+        """
         early, late = self.lag_means, self._later_means * self.pairs[:, None]
         of_features = torch.cat([early[1:].flip(0), late])[:, features].T[:, :, None]
         of_sources = torch.cat([late[1:].flip(0), early])
         size = max(SLAB_BYTES, devices.working_bytes(self.device) // 8)
-        step = max(
-            1, size // (4 * (2 * self.tau + 1) * min(max(len(features), 256), 3072))
-        )  # narrower ones would not vectorise
-        kept = self._table.kept
+        rows = min(max(len(features), 256), 3072)  # counting more would make slabs too narrow to vectorise
+        step, kept, scratch = max(1, size // (4 * (2 * self.tau + 1) * rows)), self._table.kept, Scratch()
         for first in range(0, self.n, self._table.block if kept is None else self.n):
             if kept is None:
                 sources = np.arange(first, min(first + self._table.block, self.n))
@@ -72,7 +74,9 @@ class Moments:
             else:
                 ahead = behind = kept
             for start in range(0, len(ahead), step):
-                slab = lag_grams.slab(ahead[start : start + step], behind[:, :, start : start + step], features)
+                slab = lag_grams.slab(
+                    ahead[start : start + step], behind[:, :, start : start + step], features, scratch
+                )
                 block = slice(first + start, first + start + slab.shape[2])
                 yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
 

@@ -22,6 +22,7 @@ from tempsae.errors import TempsaeError
 from tempsae.fit.refit.moments import Moments
 from tempsae.kernels import lasso, screening
 from tempsae.kernels.row_products import Columns
+from tempsae.kernels.scratch import Scratch
 from tempsae.model.relations import Edges, Relations
 
 COINCIDENCES = 3.0
@@ -204,8 +205,9 @@ class _Problem:
         starts = torch.searchsorted(row, torch.arange(len(targets) + 1, device=row.device))
         listed = screening.Terms(starts, feature, lag, terms.weight)
         scale = torch.ones_like(moments.scale) if rough else moments.scale
+        scratch = Scratch()
         for block, slab in moments.slabs(features):
-            yield slice(None), block, screening.sizes(slab, listed, scale, 1 / self.sd[block])
+            yield slice(None), block, screening.sizes(slab, listed, scale, 1 / self.sd[block], scratch)
 
     def solve(self, sets: _Sets, targets: Tensor, rough: bool = False) -> tuple[_Sets, Tensor]:
         """The sets with their best weights, and each column's |gradient| / penalty there."""
