@@ -18,9 +18,9 @@ from tempsae.codes import CodeFiles
 from tempsae.edges import Rule
 
 WINDOWS = np.array([(0, 0), (1, 1), (-1, -1), (2, 2), (0, 1), (1, 2), (1, 3), (0, 3), (1, 5), (1, 8), (1, 12)])
-MOST_TOKENS = 24
+MOST_TOKENS = 48
 _CANDIDATES = 128  # tokens for each window
-_LEAST_GAIN = 1.004  # of the correlation, for one more token
+_LEAST_GAIN = 1.001  # of the correlation, for one more token
 _ON_TOKEN = 1.03  # what another window must beat it by
 _PRIOR = 2  # places with no firing that each token is taken to have, against rare coincidences
 _FIRINGS = 20_000  # of a feature, that choose its tokens

@@ -18,6 +18,7 @@ from tempsae.evidence.causal.verdicts import LEAST_DOCUMENTS
 from tempsae.runs.folder import Run
 
 CONTEXT = 8  # tokens that the model sees before the source
+LEAD_IN = 24  # the same where the model writes on, which it does less surely after a short text
 PROMPT = 12  # tokens of a prompt to steer
 OTHERS = 3  # features at most that serve as an edge's other feature
 PER_DOCUMENT = 4  # firings at most
@@ -89,13 +90,14 @@ def firings(run: Run, links: Sequence[Link], samples: int, context: int, fixed_t
     places are used again until there are `samples`, since the model writes something new each time.
     """
     sources, kept = np.unique([link.source for link in links]), [list[Place]() for _ in links]
+    lead_in = CONTEXT if fixed_text else LEAD_IN
     rates = _token_rates(run, [link.target for link in links if fixed_text and link.lag_high])
     for codes in run.held_out_codes:
         columns = codes.z[:, sources].tocsc()
         for link, places in zip(links, kept, strict=True):
             column = np.searchsorted(sources, link.source)
             span = slice(*columns.indptr[column : column + 2])
-            before, after = min(CONTEXT, context - 1 - link.lag_high), link.lag_high if fixed_text else 0
+            before, after = min(lead_in, context - 1 - link.lag_high), link.lag_high if fixed_text else 0
             suit = (columns.data[span] > 0) & (codes.remaining[columns.indices[span]] >= after)
             rows, promise = columns.indices[span][suit], columns.data[span][suit]
             if after:
