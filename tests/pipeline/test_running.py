@@ -24,7 +24,7 @@ def current(monkeypatch):
     """The results that count as saved and current, by step."""
     found = {}
     monkeypatch.setattr("tempsae.pipeline.running.Run", lambda path: SimpleNamespace(path=Path(path)))
-    monkeypatch.setattr(Saved, "repeated", lambda _, name, settings: found.get(name))
+    monkeypatch.setattr(Saved, "reusable", lambda _, name, settings: found.get(name))
     return found
 
 
