@@ -30,15 +30,14 @@ class AggregateSettings(SelectionOptions, SelectionName):
 def aggregate(settings: AggregateSettings) -> AggregateResult:
     """Max-pool the lags into aggB, and select the top delayed and instantaneous edges."""
     from tempsae import devices
-    from tempsae.artifacts import capacity
-    from tempsae.evidence.selection import Selection
+    from tempsae.evidence.selection import Selection, require_room_for_dense
     from tempsae.runs.folder import Run
     from tempsae.runs.saved import Saved
 
     run = Run(settings.run)
     (saved := Saved(run, settings.name)).require_writable()
     if settings.dense:
-        capacity.need_memory(12 * run.relations.n**2, "Leave out --dense.")
+        require_room_for_dense(run)
     selection = Selection.choose(run, settings, devices.choose(settings.device))
     result = selection.save(saved, settings.dense)
     if settings.rank != "general" and not (settings.edge or run.dense or run.planted):

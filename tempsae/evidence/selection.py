@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tempsae import devices, progress
-from tempsae.artifacts import files, folders
+from tempsae.artifacts import capacity, files, folders
 from tempsae.codes import CodeFiles
 from tempsae.edges import AggregateResult, Counts, Edge, Link, Overlap
 from tempsae.errors import InputError
@@ -84,6 +84,7 @@ class Selection:
         pooled = ranking.pooled(relations, self.options.min_lag)
         arrays = pooled._asdict()
         if dense:
+            require_room_for_dense(saved.run)
             arrays["aggB"] = np.zeros((relations.n, relations.n), np.float32)
             arrays["aggB"][pooled.target, pooled.source] = pooled.weight
         with folders.locked(saved.folder, "aggregate", wait=True):
@@ -103,6 +104,10 @@ class Selection:
         shown = {edge.key for edge in self.edges}
         others = [link for key, link in found.items() if key not in shown]
         return described(run, sorted(others, key=lambda link: -abs(link.strength)))
+
+
+def require_room_for_dense(run: Run) -> None:
+    capacity.need_memory(12 * run.relations.n**2, "Leave out --dense.")
 
 
 def picked(run: Run, pairs: Sequence[Pair], selected: Sequence[Edge]) -> list[Edge]:

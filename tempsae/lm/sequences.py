@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from tempsae.chunks import chunked
 from tempsae.errors import InputError
 from tempsae.lm.site import Site
 from tempsae.text.documents import Document
-
-T = TypeVar("T")
 
 WINDOW = 1 << 17  # characters that the tokenizer is given at once: it needs some 700 bytes for each
 
