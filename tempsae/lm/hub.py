@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,15 +9,13 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from tempsae import progress
+from tempsae import retrying
 from tempsae.artifacts import files
 from tempsae.errors import InputError, TempsaeError
 
 T = TypeVar("T")
 
-_WAITS = (1, 4, 15)  # seconds before each new try, on top of the tries that huggingface_hub makes for some requests
 _IDLE_KEYS = ("_name_or_path", "transformers_version", "use_cache")
-_BUSY = (429, 500, 502, 503, 504)
 _PUBLISHERS = {
     r"(pythia|gpt-neo|gpt-j)-.*": "EleutherAI",
     r"gpt2(-medium|-large|-xl)?": "openai-community",
@@ -46,29 +43,14 @@ def is_folder(name: str) -> bool:
 
 def fetch(what: str, call: Callable[[], T]) -> T:
     """Try again while the Hub is busy, and turn the many other ways in which loading fails into one InputError."""
-    waits = iter(_WAITS)
-    while True:
-        try:
-            return call()
-        except (TempsaeError, MemoryError):
-            raise
-        except Exception as error:
-            causes: list[BaseException] = [error]
-            while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-                causes.append(cause)
-            statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in causes)
-            status = next(filter(None, statuses), None)
-            if status not in _BUSY:
-                story = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
-                reason = _diagnosis(story, status) or (
-                    f"it lacks {error}." if type(error) is KeyError else str(error)[:400]
-                )
-                raise InputError(f"Cannot load {what}: {reason}") from error
-            if (wait := next(waits, None)) is None:
-                remedy = "Log in with `hf auth login` for a higher limit, or try" if status == 429 else "Try"
-                raise TempsaeError(f"Cannot load {what}: the Hub keeps answering {status}. {remedy} later.") from error
-            progress.note(f"The Hub answered {status} for {what}. Trying again in {wait} s.")
-            time.sleep(wait)
+    try:
+        return retrying.patiently(call, what)
+    except (TempsaeError, MemoryError):
+        raise
+    except Exception as error:
+        story = " ".join(f"{type(cause).__name__}: {cause}" for cause in retrying.causes(error))
+        plain = f"it lacks {error}." if type(error) is KeyError else str(error)[:400]
+        raise InputError(f"Cannot load {what}: {_diagnosis(story, retrying.status(error)) or plain}") from error
 
 
 def _diagnosis(story: str, status: int | None) -> str | None:
@@ -199,7 +181,7 @@ def _with_every_file(call: Callable[[], T]) -> T:
     finally:
         hooks.remove(responses.append)
         for response in responses:
-            if response.status_code in _BUSY and not response.request.url.path.startswith("/api/models/"):
+            if response.status_code in retrying.BUSY and not response.request.url.path.startswith("/api/models/"):
                 response.raise_for_status()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tempsae import progress
+from tempsae import progress, retrying
 from tempsae.errors import InputError, TempsaeError
 from tempsae.text import hub, paths, records
 from tempsae.text.documents import Document, Source
@@ -74,7 +74,7 @@ def _open(
         return dataset, chosen
 
     try:
-        return hub.patiently(load, source)
+        return retrying.patiently(load, source)
     except TempsaeError:
         raise
     except Exception as error:  # `datasets` passes on whatever its loaders and file systems raise

@@ -1,21 +1,16 @@
-"""Talking to the Hub about a data set: waiting while it is busy, resuming a stream, and saying why it refused."""
+"""Talking to the Hub about a data set: pinning its commit, resuming a stream, and saying why it refused."""
 
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tempsae import progress
+from tempsae import retrying
 from tempsae.errors import InputError, TempsaeError, redact
 
 T = TypeVar("T")
 
-WAITS = (1, 2, 4, 8, 16, 32)  # seconds before each new try
-
-_LONGEST_WAIT = 300  # the Hub counts requests over five minutes
 _TIMEOUT_SECONDS = 10
-_BUSY = (429, 500, 502, 503, 504)
 
 
 def revision(name: str) -> str:
@@ -29,7 +24,7 @@ def revision(name: str) -> str:
         return str(info.sha)
 
     try:
-        return patiently(ask, name)
+        return retrying.patiently(ask, name)
     except TempsaeError:
         raise
     except Exception as error:  # the HTTP client, and so its errors, differ between versions
@@ -39,40 +34,24 @@ def revision(name: str) -> str:
         ) from error
 
 
-def patiently(call: Callable[[], T], name: str) -> T:
-    """Call again for as long as the Hub says that it is busy."""
-    waits, doubts = iter(WAITS), iter(WAITS[:2])
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            if _is_lost(error) and _waited(doubts, error, f"The Hub did not give a file of {name}."):
-                continue
-            if (status := _status(error)) not in _BUSY:
-                raise
-            if not _waited(waits, error, f"The Hub answered {status} for {name}."):
-                remedy = "Try again later" + ", or raise your limit with `hf auth login`" * (status == 429)
-                raise TempsaeError(f"The Hub still answers {status} for {name}: it is busy. {remedy}.") from error
-
-
 def resumed(rows: Iterable[T], name: str) -> Iterator[T]:
     """Each row once. After a break the stream starts again, on the same commit, and passes over what was read."""
-    done, waits = 0, iter(WAITS)
+    done, waits = 0, iter(retrying.WAITS)
     while True:
         try:
             for row in islice(_unretried(rows), done, None):
-                done, waits = done + 1, iter(WAITS)
+                done, waits = done + 1, iter(retrying.WAITS)
                 yield row
             return
         except Exception as error:
             if refused := refusal(error, name):
                 raise refused from error
-            if _is_lost(error):
+            if retrying.is_lost(error):
                 revision(name)  # which names the real cause, if it lasts
             broke = f"The stream from {name} broke off after {done:,} rows: {reason(error)}"
-            if not (_is_lost(error) or _is_passing(error)):
+            if not (retrying.is_lost(error) or _is_passing(error)):
                 raise TempsaeError(f"{broke} Its next rows cannot be read, so stop sooner with --tokens.") from error
-            if not _waited(waits, error, broke):
+            if not retrying.waited(waits, error, broke):
                 raise TempsaeError(f"{broke} Run the same command again, and it resumes.") from error
 
 
@@ -94,8 +73,8 @@ def _unretried(rows: Iterable[T]) -> Iterator[T]:
 
 def refusal(error: Exception, name: str) -> InputError | None:
     """What to do if the Hub denied access. It answers 401 for a bad token, and to strangers for a wrong name."""
-    kinds, status = {type(cause).__name__ for cause in _causes(error)}, _status(error)
-    if status == 401 and "authorization" in _response(error).request.headers:
+    kinds, status = {type(cause).__name__ for cause in retrying.causes(error)}, retrying.status(error)
+    if status == 401 and "authorization" in retrying.response(error).request.headers:
         return InputError(
             f"The Hub refused your token for {name} (401): it is wrong, revoked or expired. "
             "Correct or unset HF_TOKEN, or log in again with `hf auth login`."
@@ -120,40 +99,7 @@ def reason(error: Exception) -> str:
     return (" ".join(text.split())[:500].rstrip(".") or type(error).__name__) + "."
 
 
-def _waited(waits: Iterator[int], error: Exception, cause: str) -> bool:
-    """Sleep for the next of the waits, or as long as the Hub asks. False once they are used up."""
-    if (wait := next(waits, None)) is None:
-        return False
-    headers = getattr(_response(error), "headers", {})
-    limit = headers.get("ratelimit", "") if _status(error) == 429 else ""
-    if asked := re.fullmatch(r"(\d+)", headers.get("retry-after", "")) or re.search(r"\bt=(\d+)", limit):
-        wait = min(max(wait, int(asked[1])), _LONGEST_WAIT)
-    progress.note(f"{cause} Trying again in {wait} s.")
-    time.sleep(wait)
-    return True
-
-
-def _is_lost(error: Exception) -> bool:
-    """The Hub's file system reports any failed look-up as a missing file."""
-    return isinstance(error, FileNotFoundError) and "hf://" in str(error)
-
-
 def _is_passing(error: Exception) -> bool:
     """Whether the network or the Hub failed, and not the data. httpx's errors share only their base's name."""
-    bases = {base.__name__ for cause in _causes(error) for base in type(cause).__mro__}
-    return _status(error) in _BUSY or bool(bases & {"ConnectionError", "TimeoutError", "RequestError"})
-
-
-def _status(error: Exception) -> int | None:
-    return getattr(_response(error), "status_code", None)
-
-
-def _response(error: Exception) -> Any:
-    return next((found for cause in _causes(error) if (found := getattr(cause, "response", None)) is not None), None)
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    causes = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    return causes
+    bases = {base.__name__ for cause in retrying.causes(error) for base in type(cause).__mro__}
+    return retrying.status(error) in retrying.BUSY or bool(bases & {"ConnectionError", "TimeoutError", "RequestError"})

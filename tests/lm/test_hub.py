@@ -39,7 +39,7 @@ def test_a_busy_hub_is_tried_again(server, tiny_model, status, file, passed):
 
 def test_a_hub_that_stays_busy_is_not_blamed_on_the_request(server):
     server.fault = failing(10**4, 503)
-    with pytest.raises(TempsaeError, match="keeps answering 503") as caught:
+    with pytest.raises(TempsaeError, match="still answers 503") as caught:
         opened("owner/name")
     assert not isinstance(caught.value, InputError)
 
