@@ -70,12 +70,11 @@ class Run:
 
     @cached_property
     def training_codes(self) -> CodeFiles:
-        """With text, these and the held-out codes have their repeated passages marked."""
-        codes = self._codes("training")
-        return with_repeats([codes], self.site.bos) if self.site else codes
+        return self._codes("training")
 
     @cached_property
     def held_out_codes(self) -> CodeFiles:
+        """With text, their repeated passages are marked."""
         codes = self._codes("held-out")
         return with_repeats([self.training_codes, codes], self.site.bos) if self.site else codes
 
