@@ -4,6 +4,7 @@ Sparse codes cost k^2 (tau + 1) operations a token. With `direction` -1, the par
 """
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import torch
@@ -36,20 +37,25 @@ def add_lag_sums(sums: Tensor, own: sparse.csr_array, codes: Codes, direction: i
 def add_narrow_lag_sums(sums: Tensor, codes: Codes, partners: np.ndarray) -> None:
     """Every feature's sums with a few that fire often, at deltas from -tau to tau: [panels, n, 2 tau + 1, PANEL].
 
-    The partners are taken as dense series, a panel of them at a time so that it stays in the cache.
+    The partners are taken as dense series, a panel of them at a time so that it stays in the cache. A partner's own
+    sums with later panels mirror theirs with it, so the commonest partners should come first.
     """
     if not sums.is_cpu:
         add_narrow_lag_sums_plain(sums, codes, partners)
         return
-    tau = sums.shape[2] // 2
+    tau, panels, last = sums.shape[2] // 2, partners.reshape(-1, PANEL), np.full(sums.shape[1], len(sums))
+    for number, some in enumerate(panels):
+        last[some] = number
     for piece in codes.pieces(_NARROW_TOKENS):
         own = piece.z.tocsc()
         place = np.arange(len(piece)) + tau * np.cumsum(piece.position == 0)  # with tau blanks round each sequence
         firings = (own.indptr, (place[own.indices] - tau).astype(np.uint64), own.data)
-        for panel, some in zip(sums.flatten(2), partners.reshape(-1, PANEL), strict=True):
+        for number, (panel, some) in enumerate(zip(sums.flatten(2), panels, strict=True)):
             series, entries = torch.zeros(place[-1] + 1 + tau, PANEL), own[:, some].tocoo()
             series.numpy()[place[entries.row], entries.col] = entries.data
-            spread(_add_narrow, len(panel), *firings, series.flatten(), panel, pieces=16)
+            spread(_add_narrow, len(panel), *firings, last >= number, series.flatten(), panel, pieces=16)
+    for early, late in combinations(range(len(panels)), 2):
+        sums[late, panels[early]] = sums[early, panels[late]].flip(1).permute(2, 1, 0)
 
 
 def add_narrow_lag_sums_plain(sums: Tensor, codes: Codes, partners: np.ndarray) -> None:
@@ -150,6 +156,7 @@ def _add_narrow(
     starts: np.ndarray,
     first: np.ndarray,
     values: np.ndarray,
+    wanted: np.ndarray,
     series: np.ndarray,
     sums: np.ndarray,
 ) -> None:
@@ -157,7 +164,7 @@ def _add_narrow(
     room = np.zeros(sums.shape[1] + 16, np.float32)
     share = room[-np.int64(room.ctypes.data // 4) % 16 :][: sums.shape[1]]  # at the start of a cache line
     at, weight = np.zeros(4, np.uint64), np.zeros(4, np.float32)
-    for j in range(start, stop):
+    for j in start + np.flatnonzero(wanted[start:stop]):
         for entry in range(starts[j], starts[j + 1], 4):
             for one in range(4):
                 real = min(entry + one, starts[j + 1] - 1)

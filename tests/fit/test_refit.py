@@ -15,7 +15,7 @@ from tempsae.fit.refit.solver import COINCIDENCES, refit
 from tempsae.graph.ranking import top_edges
 from tempsae.kernels import lag_grams, lag_sums, lasso, screening
 from tempsae.kernels.lag_sums import add_lag_sums, add_lag_sums_plain, add_lag_sums_scattered
-from tempsae.kernels.row_products import Columns, add_row_products, add_row_products_plain
+from tempsae.kernels.row_products import Columns, add_row_products, add_row_products_plain, every_row_product
 from tempsae.kernels.scratch import Scratch
 from tempsae.model.relations import Edges
 from tempsae.settings.selection import SelectionOptions
@@ -76,6 +76,7 @@ def sums(request, monkeypatch):
     with_common_features(monkeypatch)
     monkeypatch.setattr(moments, "SLAB_BYTES", 3500)
     monkeypatch.setattr(moments, "GRAM_BYTES", 1)
+    monkeypatch.setattr(moments, "COMMON_COLUMNS", 9 * (TAU + 1))
     monkeypatch.setattr(Moments, "prefers_direct", lambda *_: request.param == "direct")
     if request.param != "whole":
         monkeypatch.setattr(lag_table, "TABLE_BYTES", 0)
@@ -148,6 +149,18 @@ def test_rough_rounds_change_no_weight(monkeypatch):
     assert asked[0] and not asked[-1] and expected.any()
 
 
+@pytest.mark.parametrize("sources", ["all", "delayed"])
+def test_a_guess_changes_no_weight(monkeypatch, sources):
+    """Not even one that is all wrong, and has edges that run against the order of M."""
+    found = Moments([codes_of(short_sequences().z.toarray()[:5000], [100] * 50)], N, TAU, CPU)
+    expected = refit(found, 0.02, sources)
+    wrong = np.random.default_rng(0).random((TAU + 1, N, N)) < 0.2
+    monkeypatch.setattr(solver, "ROUGH_WORK", 0)
+    for guess in (expected.edges, Edges.of_dense(wrong), Edges.of_dense(wrong * 0)):
+        np.testing.assert_allclose(weights_of(refit(found, 0.02, sources, guess)), weights_of(expected), atol=2e-3)
+    assert len(expected.edges.lag)
+
+
 def test_a_refit_that_runs_out_of_rounds_says_so(monkeypatch):
     monkeypatch.setattr("tempsae.fit.refit.solver.NEW_COLUMNS", 1)
     monkeypatch.setattr("tempsae.fit.refit.solver.ROUNDS", 1)
@@ -211,11 +224,13 @@ def test_lag_sums_match_their_twin(add, direction, monkeypatch):
     torch.testing.assert_close(fast, plain)
 
 
-def test_narrow_lag_sums_match_their_twin():
-    codes, partners = short_sequences(count=60), np.arange(64) * 5 % N
-    fast, plain = torch.zeros(2, 2, N, 2 * TAU + 1, 32)
-    lag_sums.add_narrow_lag_sums(fast, codes, partners)
-    lag_sums.add_narrow_lag_sums_plain(plain, codes, partners)
+@pytest.mark.parametrize("n", [N, 120])
+def test_narrow_lag_sums_match_their_twin(n):
+    codes = codes_of(sparse.random_array((300, n), density=0.1, rng=0).toarray(), [3, 97, 200])
+    fast, plain = torch.zeros(2, 3, n, 2 * TAU + 1, 32)
+    for piece in codes.pieces(100):
+        lag_sums.add_narrow_lag_sums(fast, piece, np.arange(96) * 7 % n)
+    lag_sums.add_narrow_lag_sums_plain(plain, codes, np.arange(96) * 7 % n)
     assert plain[:, :, 0].any()
     torch.testing.assert_close(fast, plain)
 
@@ -234,10 +249,18 @@ def test_lag_sums_hold_where_the_dense_matrix_has_over_four_billion_cells():
 def test_row_products_match_their_twin():
     groups = [some_columns(), some_columns(width=4)]
     fast, plain = ([torch.ones(7, width, width) for width in (30, 4)] for _ in range(2))
-    add_row_products(fast, groups, short_sequences(count=60), TAU)
-    add_row_products_plain(plain, groups, short_sequences(count=60), TAU)
+    add_row_products(fast, groups, short_sequences(count=60), TAU, torch.arange(N) % 3 == 0)
+    add_row_products_plain(plain, groups, short_sequences(count=60), TAU, torch.arange(N) % 3 == 0)
     assert all((gram != 1).any() for gram in plain)
     torch.testing.assert_close(fast, plain)
+
+
+def test_every_row_product_matches_its_twin():
+    codes, plain = short_sequences(count=60), torch.zeros(1, (TAU + 1) * N, (TAU + 1) * N)
+    column = torch.arange((TAU + 1) * N)[None]
+    add_row_products_plain([plain], [Columns(column % N, column // N)], codes, TAU, torch.zeros(N, dtype=torch.bool))
+    assert plain.any()
+    torch.testing.assert_close(every_row_product(codes.pieces(100), np.arange(N), TAU).view_as(plain), plain)
 
 
 def test_gram_kernels_match_their_twins():

@@ -38,7 +38,7 @@ def _common_features(usage: Usage) -> np.ndarray:
     """Whole panels of them. None if most features are common, since such codes are dense throughout."""
     count = int((usage.count > COMMON_RATE * usage.tokens).sum())
     panels = min(count, MOST_COMMON) // PANEL if 2 * count <= len(usage.count) else 0
-    return np.sort(np.argsort(-usage.count, kind="stable")[: panels * PANEL])
+    return np.argsort(-usage.count, kind="stable")[: panels * PANEL]
 
 
 class LagTable:

@@ -6,6 +6,7 @@ same sequence, and zero elsewhere. Target i is the column (i, 0).
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,15 +16,16 @@ from torch import Tensor
 from tempsae import devices, progress
 from tempsae.chunks import chunked
 from tempsae.codes import Codes
-from tempsae.fit.refit.lag_table import LagTable, table_bytes
+from tempsae.fit.refit.lag_table import COMMON_RATE, LagTable, table_bytes
 from tempsae.kernels import lag_grams
 from tempsae.kernels.lag_sums import add_lag_sums
-from tempsae.kernels.row_products import Columns, add_row_products
+from tempsae.kernels.row_products import Columns, add_row_products, every_row_product
 from tempsae.kernels.scratch import Scratch
 from tempsae.model.relations import Edges
 from tempsae.model.usage import Usage
 from tempsae.ranks import ALONE, Ranks
 
+COMMON_COLUMNS = 3072  # the most whose products on the border rows are kept
 DIRECT_WORK = 1e8  # operations
 GRAM_BYTES = 2 << 30
 SLAB_BYTES = 24 << 20  # small enough to stay in the cache
@@ -131,11 +133,7 @@ class Moments:
         grams = [torch.zeros(*group.source.shape, group.source.shape[1], device=self.device) for group in groups]
         used = torch.cat([group.source.flatten() for group in groups]).unique()
         if not rough:
-            among_used = [Columns(torch.searchsorted(used, group.source), group.lag) for group in groups]
-            for codes in self._chunks:
-                add_row_products(grams, among_used, codes.only(used.cpu().numpy()), self.tau)
-            for gram in grams:
-                self.ranks.sum(gram).neg_()
+            self._subtract_border_rows(grams, groups)
         for sources, sums in self._table.blocks(used.cpu().numpy()):
             place = np.full(self.n, -1)
             place[sources] = np.arange(len(sources))
@@ -144,6 +142,25 @@ class Moments:
         for group, gram in zip(groups, grams, strict=True):
             lag_grams.centre(gram, *self._centring(group, rough), group.lag)
         return grams
+
+    def _subtract_border_rows(self, grams: Sequence[Tensor], groups: Sequence[Columns]) -> None:
+        place, products = self._common_border_products
+        for codes in self._chunks:
+            add_row_products(grams, groups, codes, self.tau, place >= 0)
+        for gram, group in zip(grams, groups, strict=True):
+            column = group.lag * products.shape[1] + place[group.source] % products.shape[1]
+            gram += products.flatten(2).flatten(0, 1)[column[:, :, None], column[:, None]]
+            self.ranks.sum(gram).neg_()
+
+    @cached_property
+    def _common_border_products(self) -> tuple[Tensor, Tensor]:
+        """Each feature's place among the common ones, or -1, and their columns' products, with zeros at place -1."""
+        most = min(COMMON_COLUMNS // (self.tau + 1), (self.usage.count > COMMON_RATE * self.usage.tokens).sum())
+        common = np.argsort(-self.usage.count, kind="stable")[: most * (self.device.type == "cpu")]
+        place = torch.full((self.n,), -1)
+        place[common] = torch.arange(len(common))
+        products = torch.nn.functional.pad(every_row_product(self._chunks, common, self.tau), (0, 1, 0, 0, 0, 1))
+        return place.to(self.device), products.to(self.device)
 
     def _centring(self, group: Columns, rough: bool) -> tuple[Tensor, Tensor, Tensor]:
         if not rough:

@@ -31,7 +31,7 @@ ROUNDS = 24
 NEW_COLUMNS = 64  # the most that join a working set in one round
 NEAR = 0.75  # a column joins the working set at this share of the level that calls for another round
 UNSOLVED = 1.1  # at the optimum no gradient exceeds its penalty, and one this many times it is no rounding
-ROUGH_ROUNDS = 3
+ROUGH_ROUNDS, GUESSED_ROUNDS = 3, 1  # from nothing, and from a guess
 ROUGH_KEPT = 0.8  # of its penalty, which a column's rough gradient must reach for it to stay
 ROUGH_WORK = 1e8  # operations on the border rows, from which rough rounds save more than they cost
 _GROUP = 256
@@ -70,10 +70,13 @@ class _Sets:
         return whole.take(whole.target.argsort(stable=True))
 
 
-def refit(moments: Moments, penalty: float | None, sources: Sources = "all") -> Relations:
-    """`sources` may leave out M ("delayed"), or all but each feature's own past ("own")."""
+def refit(moments: Moments, penalty: float | None, sources: Sources = "all", guess: Edges | None = None) -> Relations:
+    """`sources` may leave out M ("delayed"), or all but each feature's own past ("own").
+
+    A `guess` at the edges saves rounds. The optimum does not depend on it, and its weights are not read.
+    """
     problem = _Problem(moments, penalty or default_penalty(moments.usage.tokens), sources)
-    sets = problem.own_past() if sources == "own" else problem.optimise()
+    sets = problem.own_past() if sources == "own" else problem.optimise(guess)
     if not sets.weight.isfinite().all():
         raise TempsaeError("The refit gave weights that are not finite, so none were saved. Raise --refit-penalty.")
     if unsolved := int((problem.worst_slack > UNSOLVED).sum()):
@@ -115,12 +118,14 @@ class _Problem:
         column = self.lags[1:].repeat(len(self.live)) * self.n + target
         return self.solve(_Sets(target, column, torch.zeros_like(target, dtype=torch.float32)), self.live)[0]
 
-    def optimise(self) -> _Sets:
+    def optimise(self, guess: Edges | None) -> _Sets:
         sets = _Sets(self.live[:0], self.live[:0], self.sd[:0])
         usage, tau = self.moments.usage, self.moments.tau
         borders = usage.tokens * (1 - float(self.moments.pairs[-1] / self.moments.pairs[0]))
         if sketched := self.settled > 0.85 and borders * self.n * tau > ROUGH_WORK:
-            sets = self.sketch(sets)
+            sets = (
+                self.sketch(sets, ROUGH_ROUNDS) if guess is None else self.sketch(self.guessed(guess), GUESSED_ROUNDS)
+            )
         targets = self.live
         for number in range(ROUNDS + 1):
             new, targets, worst = self.screen(sets, targets)
@@ -137,18 +142,27 @@ class _Problem:
             sets = self.extended(sets, new, targets, self.settled / 3 if number < 3 and not sketched else -1)
         return sets
 
-    def sketch(self, sets: _Sets) -> _Sets:
+    def guessed(self, guess: Edges) -> _Sets:
+        source, target, lag = (torch.from_numpy(part).to(self.sd.device) for part in guess[:3])
+        sets = _Sets(target, lag * self.n + source, torch.zeros_like(target, dtype=torch.float32))
+        sets = _Sets.joined(sets.take(self.allows(target, source, lag) & self.sd[target].isfinite()))
+        return self.solve(sets, sets.target.unique(), rough=True)[0]
+
+    def allows(self, target: Tensor, source: Tensor, lag: Tensor) -> Tensor:
+        return (lag > 0) | ((self.order[source] < self.order[target]) & (self.sources == "all"))
+
+    def sketch(self, sets: _Sets, rounds: int) -> _Sets:
         """Sets that are nearly the final ones, solved exactly.
 
         Most columns that a round lets in get no weight, and the common features among them are the costly ones to
         correct for the borders. So they are tried, and dropped, with Gram matrices that are not corrected.
         """
         targets = self.live
-        for number in range(ROUGH_ROUNDS):
-            progress.step("Refit: finding candidates", number, ROUGH_ROUNDS)
+        for number in range(rounds):
+            progress.step("Refit: finding candidates", number, rounds)
             new, targets, _ = self.screen(sets, targets, rough=True)
             sets = self.extended(sets, new, targets, ROUGH_KEPT, rough=True)
-        progress.step("Refit: finding candidates", ROUGH_ROUNDS, ROUGH_ROUNDS)
+        progress.step("Refit: finding candidates", rounds, rounds)
         return self.solve(_Sets(sets.target, sets.column, torch.zeros_like(sets.weight)), sets.target.unique())[0]
 
     def extended(self, sets: _Sets, new: _Sets, targets: Tensor, least: float, rough: bool = False) -> _Sets:
@@ -187,9 +201,10 @@ class _Problem:
         size = size[row, lag]
         which, source = (size > floor[row, lag, None]).nonzero(as_tuple=True)
         size, target, source, lag = size[which, source], targets[row[which]], source + block.start, lag[which]
-        allowed = (lag > 0) | ((self.order[source] < self.order[target]) & (self.sources == "all"))
         score = size * self.sd[source] / self.penalty(target, source, lag)
-        return _Sets(target, lag * self.n + source, score).take(allowed & (score > NEAR * self.settled))
+        return _Sets(target, lag * self.n + source, score).take(
+            self.allows(target, source, lag) & (score > NEAR * self.settled)
+        )
 
     def _gradients(self, sets: _Sets, targets: Tensor, rough: bool) -> Iterator[tuple[slice, slice, Tensor]]:
         """Every column's |product| with every target's residual, over its sd, in tiles [targets, lag, sources]."""
