@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,14 +28,14 @@ class Seal(msgspec.Struct):
     xxh128: str
 
 
-def write_bytes(path: Path, content: bytes) -> Seal:
+def write_bytes(path: Path, *parts: bytes | memoryview) -> Seal:
     """Replace `path` atomically: a reader, or a crash, sees the old content or the new."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "xb") as file:
-                file.write(content)
+                file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, path)
@@ -43,7 +43,7 @@ def write_bytes(path: Path, content: bytes) -> Seal:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
-    return Seal(len(content), xxhash.xxh3_128_hexdigest(content))
+    return _seal(parts)
 
 
 def write_failure(path: Path, error: OSError) -> TempsaeError:
@@ -59,8 +59,16 @@ def write_failure(path: Path, error: OSError) -> TempsaeError:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> Seal:
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return write_bytes(path, safetensors.numpy.save(contiguous))
+    """The bytes of `safetensors.numpy.save`, which would hold Python's lock while it copied them, and stall the steps."""
+    empty = safetensors.numpy.save({name: np.empty(0, array.dtype) for name, array in arrays.items()})
+    header, parts, end = json.loads(empty[8:]), [], 0
+    for name, entry in header.items():
+        array = np.asarray(arrays[name], arrays[name].dtype.newbyteorder("<"))
+        entry.update(shape=array.shape, data_offsets=[end, end := end + array.nbytes])
+        parts.append(array.ravel().view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return write_bytes(path, len(text).to_bytes(8, "little"), text, *parts)
 
 
 def write_json(path: Path, value: Any) -> Seal:
@@ -110,11 +118,16 @@ def check_size(path: Path, seal: Seal) -> None:
 
 
 def seal_of(path: Path) -> Seal:
-    digest = xxhash.xxh3_128()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-        return Seal(file.tell(), digest.hexdigest())
+        return _seal(iter(lambda: file.read(1 << 20), b""))
+
+
+def _seal(parts: Iterable[bytes | memoryview]) -> Seal:
+    digest, size = xxhash.xxh3_128(), 0
+    for part in parts:
+        digest.update(part)
+        size += len(part)
+    return Seal(size, digest.hexdigest())
 
 
 def check_content(path: Path, seal: Seal) -> None:

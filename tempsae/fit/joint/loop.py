@@ -25,7 +25,7 @@ from tempsae.ranks import Ranks
 from tempsae.runs.folder import CHECKPOINT, LOG, read_log
 from tempsae.store.reader import Store
 
-_QUEUED = 4  # entries of the log, and checkpoints, by which the disk may lag behind the steps
+_QUEUED = 16  # entries of the log, and checkpoints, by which the disk may lag behind the steps
 
 
 def run_stage1(
