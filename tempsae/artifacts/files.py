@@ -59,7 +59,7 @@ def write_failure(path: Path, error: OSError) -> TempsaeError:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> Seal:
-    """The bytes of `safetensors.numpy.save`, which would hold Python's lock while it copied them, and stall the steps."""
+    """The bytes that `safetensors.numpy.save` gives. It would hold Python's lock to copy them, and stall training."""
     empty = safetensors.numpy.save({name: np.empty(0, array.dtype) for name, array in arrays.items()})
     header, parts, end = json.loads(empty[8:]), [], 0
     for name, entry in header.items():

@@ -6,7 +6,6 @@ A range is a row (file, offset, address, bytes). Rows of one file lie together, 
 import ctypes
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numba import types
@@ -19,14 +18,14 @@ _close = types.ExternalFunction("close", types.intc(types.intc))
 _FLAGS = np.intc(os.O_RDONLY | os.O_CLOEXEC)
 
 
-def read_ranges(paths: Sequence[Path], ranges: np.ndarray) -> None:
+def read_ranges(paths: Sequence[bytes], ranges: np.ndarray) -> None:
     """Raises OSError or EOFError for a range that cannot be read whole."""
-    names = np.array([os.fsencode(path) + b"\0" for path in paths])
+    names = np.array([path + b"\0" for path in paths])
     done = _read(names.ctypes.data, names.itemsize, ranges)
     read_ranges_plain(paths, ranges[done:])  # which knows why a call failed
 
 
-def read_ranges_plain(paths: Sequence[Path], ranges: np.ndarray) -> None:
+def read_ranges_plain(paths: Sequence[bytes], ranges: np.ndarray) -> None:
     for file, offset, address, size in ranges.tolist():
         with open(paths[file], "rb") as stream:
             stream.seek(offset)

@@ -4,6 +4,7 @@ The safetensors package would map the file, and a shuffled batch would then spen
 """
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ class Shard:
     def __init__(self, path: Path, seal: ShardSeal) -> None:
         files.check_size(path, seal)
         self._path, self.seal, self._written = path, seal, path.stat().st_mtime_ns
+        self._name = os.fsencode(path)  # once, since every batch opens dozens of shards
         self._layout: dict[str, tuple[int, torch.dtype, list[int]]] = {}  # of each column: its offset, type and row
 
     def check(self) -> None:
@@ -57,7 +59,7 @@ class Shard:
 
     def _require_unchanged(self) -> None:
         with suppress(FileNotFoundError):
-            if (now := self._path.stat()).st_mtime_ns == self._written and now.st_size == self.seal.bytes:
+            if (now := os.stat(self._name)).st_mtime_ns == self._written and now.st_size == self.seal.bytes:
                 return
         raise TempsaeError(f"{self._path} changed while it was being read. Wait for its writer, and start again.")
 
@@ -71,7 +73,7 @@ def read_runs(shards: Sequence[Shard], runs: np.ndarray, into: dict[str, torch.T
     address, each = np.array([(one.data_ptr(), one.stride(0) * one.itemsize) for one in into.values()]).T
     ranges = np.broadcast_arrays(file[:, None], offsets[file] + row * each, address + place * each, count * each)
     try:
-        read_ranges([shard._path for shard in used], np.stack(ranges, -1).reshape(-1, 4))
+        read_ranges([shard._name for shard in used], np.stack(ranges, -1).reshape(-1, 4))
     finally:
         for shard in used:
             shard._require_unchanged()

@@ -8,7 +8,7 @@ def test_the_kernel_reads_every_range_itself_and_a_failure_is_named(tmp_path, mo
     paths, room = [tmp_path / "a", tmp_path / "é, a longer name"], np.zeros(5, np.uint8)
     for path, content in zip(paths, (b"abcdef", b"uvwxyz"), strict=True):
         path.write_bytes(content)
-    at = room.ctypes.data
+    paths, at = list(map(bytes, paths)), room.ctypes.data
     with monkeypatch.context() as patch:
         patch.setattr(file_ranges, "open", None, raising=False)
         file_ranges.read_ranges(paths, np.array([[0, 4, at, 2], [0, 0, at + 4, 1], [1, 1, at + 2, 2]]))
@@ -16,4 +16,4 @@ def test_the_kernel_reads_every_range_itself_and_a_failure_is_named(tmp_path, mo
     with pytest.raises(EOFError):
         file_ranges.read_ranges(paths, np.array([[0, 4, at, 3]]))
     with pytest.raises(FileNotFoundError):
-        file_ranges.read_ranges([tmp_path / "gone"], np.array([[0, 0, at, 1]]))
+        file_ranges.read_ranges([bytes(tmp_path / "gone")], np.array([[0, 0, at, 1]]))
