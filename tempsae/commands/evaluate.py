@@ -84,6 +84,7 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     """Measure the dictionary, the relations and each top edge on held-out documents."""
     from tempsae import devices
     from tempsae.artifacts import capacity
+    from tempsae.evidence.contrast import contrasted
     from tempsae.evidence.held_out import with_held_out_evidence
     from tempsae.evidence.recurrence import recurrence, require_comparable
     from tempsae.evidence.run_scores import run_scores
@@ -109,6 +110,8 @@ def evaluate(settings: EvalSettings) -> EvalResult:
         dictionary = run.dictionary.to(device)
         recovered = ce_recovered(settings.language_model(run.site), dictionary, held_out, settings.splice_tokens)
     edges = with_held_out_evidence(run, edges, settings.seed)
+    if run.groups and (group := selection.options.group) and (against := selection.options.against_group):
+        edges = contrasted(edges, held_out, run.groups, group, against)
     warn_of_repeats(edges)
     if compared := [recurrence(edges, run, other, selection.options.min_lag) for other in others]:
         recurs = (Recurs(sum(found)) for found in zip(*(each for each, _ in compared), strict=True))

@@ -8,6 +8,7 @@ import pytest
 
 import tempsae
 from tempsae.edges import Edge
+from tempsae.evidence import contrast
 from tempsae.evidence.held_out import with_held_out_evidence
 from tempsae.evidence.support import support
 from tempsae.graph import occurrences
@@ -101,6 +102,19 @@ def test_a_relation_of_one_group_sets_it_apart(grouped, rank):
     for group, message in [("c", "no group 'c'.*a, b, rare"), ("rare", "too few to judge")]:
         with pytest.raises(tempsae.InputError, match=message):
             tempsae.aggregate(run, rank=rank, group=group)
+
+
+def test_eval_doubts_a_contrast_that_held_out_text_does_not_show(grouped, monkeypatch):
+    def evaluated():
+        return tempsae.evaluate(run.path, name="contrast", splice_tokens=0).edges[0]
+
+    run = Run(grouped[1])
+    tempsae.aggregate(run.path, rank="general", group="a", against_group="b", name="contrast")
+    edge = evaluated()
+    (swapped,) = contrast.contrasted([edge], run.held_out_codes, run.groups, "b", "a")
+    assert (edge.doubts, swapped.doubts) == ([], ["Not enough evidence that it sets b apart from a."])
+    monkeypatch.setattr(contrast, "FEWEST_DOCUMENTS", 99)
+    assert evaluated().doubts == ["Not enough evidence that it sets a apart from b: each needs 99 held-out documents."]
 
 
 def test_a_negative_edge_is_shown_by_the_targets_absence(grouped):
