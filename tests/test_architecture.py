@@ -22,7 +22,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_imports_point_up_the_list():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    section = (ROOT / "docs/architecture.md").read_text().split("## Where things are")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     level = {name: index for index, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
     wrong = []
     for path in (ROOT / "tempsae").rglob("*.py"):
