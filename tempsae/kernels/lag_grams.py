@@ -1,5 +1,7 @@
 """Rearranging lag sums into what the refit reads. Each compiled form has a plain twin, which a GPU runs."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,34 +10,76 @@ from tempsae.kernels.scratch import Scratch
 from tempsae.kernels.threads import kernel, spread
 
 
-def slab(ahead: Tensor, behind: Tensor, features: Tensor, scratch: Scratch) -> Tensor:
-    """[s, tau + delta, j]: ahead[j, delta, features[s]] for delta >= 0, and behind[features[s], -delta, j] below."""
-    if not ahead.is_cpu:
-        return slab_plain(ahead, behind, features)
-    out = scratch.take(len(features), 2 * ahead.shape[1] - 1, len(ahead))
-    spread(_slab, ahead.shape[1], ahead, behind, features, out)
+class Table(NamedTuple):
+    """Lag sums [j, delta, i] of source j with partner i. `behind` is None where `ahead` has a row for every feature."""
+
+    ahead: Tensor
+    behind: Tensor | None
+
+
+def slab(table: Table, rows: slice, features: Tensor, by_feature: Tensor, by_row: Tensor, scratch: Scratch) -> Tensor:
+    """[s, d, j]: row j's sum with features[s] at d - tau tokens later, less by_feature[s, d] by_row[d, j]."""
+    if not features.is_cpu:
+        return slab_plain(table, rows, features, by_feature, by_row)
+    out, lags = scratch.take(len(features), *by_row.shape), table.ahead.shape[1]
+    rest = (features, by_feature.contiguous(), by_row.contiguous(), out)
+    if table.behind is None:
+        spread(_mirror, len(features), table.ahead, rows.start, *rest)
+    else:
+        spread(_transpose, lags, table.behind[rows], -1, *rest, pieces=16)
+    spread(_transpose, lags, table.ahead[rows], 1, *rest, pieces=16)
     return out
 
 
-def slab_plain(ahead: Tensor, behind: Tensor, features: Tensor) -> Tensor:
-    return torch.cat([behind[features, 1:].flip(1), ahead[:, :, features].permute(2, 1, 0)], dim=1).contiguous()
+def slab_plain(table: Table, rows: slice, features: Tensor, by_feature: Tensor, by_row: Tensor) -> Tensor:
+    later = table.ahead[rows, :, features].permute(2, 1, 0)
+    earlier = (table.ahead if table.behind is None else table.behind.permute(2, 1, 0))[features, 1:, rows]
+    return torch.cat([earlier.flip(1), later], dim=1).contiguous().addcmul_(by_feature[:, :, None], by_row, value=-1)
 
 
 @kernel
-def _slab(start: int, stop: int, ahead: np.ndarray, behind: np.ndarray, features: np.ndarray, out: np.ndarray) -> None:
-    sources, tau = len(ahead), ahead.shape[1] - 1
-    tile = max(1, sources) if behind.strides[2] == 4 else 8
+def _mirror(
+    start: int,
+    stop: int,
+    sums: np.ndarray,
+    first: int,
+    features: np.ndarray,
+    by_feature: np.ndarray,
+    by_row: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    # A sum with an earlier partner is that partner's own sum with a later one.
+    tau = sums.shape[1] - 1
+    for s in range(start, stop):
+        for d in range(tau):
+            line, found, mean, means = out[s, d], sums[features[s], tau - d, first:], by_feature[s, d], by_row[d]
+            for j in range(len(line)):
+                line[j] = found[j] - mean * means[j]
+
+
+@kernel
+def _transpose(
+    start: int,
+    stop: int,
+    sums: np.ndarray,
+    direction: int,
+    features: np.ndarray,
+    by_feature: np.ndarray,
+    by_row: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    # The rows of `sums` may be a power of two apart, and evict each other from the cache. Those of `tile` do not.
+    tile = np.empty((len(sums), 16 * (len(features) // 16 + 1 | 1)), np.float32)
     for delta in range(start, stop):
-        for first in range(0, sources if delta else 0, tile):
+        d = sums.shape[1] - 1 + direction * delta
+        for j in range(len(sums)):
+            line, found = tile[j], sums[j, delta]
             for s in range(len(features)):
-                row, found = out[s, tau - delta, first : first + tile], behind[features[s], delta, first:]
-                for j in range(len(row)):
-                    row[j] = found[j]
-        for first in range(0, sources, 8):  # a few rows at a time, so that each is read as a stream
-            for s in range(len(features)):
-                feature = np.uint64(features[s])
-                for j in range(np.uint64(first), np.uint64(min(first + 8, sources))):
-                    out[s, tau + delta, j] = ahead[j, delta, feature]
+                line[s] = found[np.uint64(features[s])]
+        for s in range(len(features)):
+            line, mean, means = out[s, d], by_feature[s, d], by_row[d]
+            for j in range(len(line)):
+                line[j] = tile[j, s] - mean * means[j]
 
 
 def gather(gram: Tensor, sums: Tensor, place: Tensor, source: Tensor, lag: Tensor) -> None:

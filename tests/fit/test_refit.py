@@ -281,8 +281,15 @@ def test_gram_kernels_match_their_twins():
         plain(other, *arguments)
         assert (other != 1).any()
         torch.testing.assert_close(one, other)
-    parts = (table[3:14], table[:, :, 3:14], torch.tensor([0, 5, 6, 23]))
-    assert torch.equal(lag_grams.slab(*parts, Scratch()), lag_grams.slab_plain(*parts))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_slab_matches_its_twin(whole):
+    torch.manual_seed(0)
+    ahead, behind = torch.rand(2, N if whole else 15, TAU + 1, N)
+    table, means = lag_grams.Table(ahead, None if whole else behind), torch.rand(15, 2 * TAU + 1)
+    parts = (table, slice(3, 14), torch.tensor([0, 5, 6, 23]), means[:4], means[4:].T)
+    torch.testing.assert_close(lag_grams.slab(*parts, Scratch()), lag_grams.slab_plain(*parts))
 
 
 def test_screening_matches_its_twin():

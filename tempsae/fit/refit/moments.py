@@ -63,24 +63,23 @@ class Moments:
         Each slab is overwritten by the next.
         """
         early, late = self.lag_means, self._later_means * self.pairs[:, None]
-        of_features = torch.cat([early[1:].flip(0), late])[:, features].T[:, :, None]
+        of_features = torch.cat([early[1:].flip(0), late])[:, features].T.contiguous()
         of_sources = torch.cat([late[1:].flip(0), early])
         size = max(SLAB_BYTES, devices.working_bytes(self.device) // 8)
         rows = min(max(len(features), 256), 3072)  # counting more would make slabs too narrow to vectorise
-        step, kept, scratch = max(1, size // (4 * (2 * self.tau + 1) * rows)), self._table.kept, Scratch()
+        step = 16 * max(1, size // (64 * (2 * self.tau + 1) * rows))  # whole cache lines
+        kept, scratch = self._table.kept, Scratch()
         for first in range(0, self.n, self._table.block if kept is None else self.n):
             if kept is None:
                 sources = np.arange(first, min(first + self._table.block, self.n))
-                ahead, behind = self._table.rows(sources, 1), self._table.rows(sources, -1).permute(2, 1, 0)
-                progress.step("Refit: checking a block at a time", first + len(ahead), self.n)
+                table = lag_grams.Table(self._table.rows(sources, 1), self._table.rows(sources, -1))
+                progress.step("Refit: checking a block at a time", first + len(sources), self.n)
             else:
-                ahead = behind = kept
-            for start in range(0, len(ahead), step):
-                slab = lag_grams.slab(
-                    ahead[start : start + step], behind[:, :, start : start + step], features, scratch
-                )
-                block = slice(first + start, first + start + slab.shape[2])
-                yield block, slab.addcmul_(of_features, of_sources[:, block], value=-1)
+                table = lag_grams.Table(kept, None)
+            for start in range(0, len(table.ahead), step):
+                some = slice(start, min(start + step, len(table.ahead)))
+                block = slice(first + some.start, first + some.stop)
+                yield block, lag_grams.slab(table, some, features, of_features, of_sources[:, block], scratch)
 
     def prefers_direct(self, residuals: Edges) -> bool:
         """Whether `gradients` takes no time, or less than `slabs` would take to compute sums that are not kept."""
