@@ -20,6 +20,7 @@ from tempsae.kernels.lag_sums import dense
 from tempsae.kernels.threads import kernel, spread
 
 _CELLS = 1 << 24  # of gathered columns at a time
+_BAND = 256  # rows of a symmetric product at a time
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ def every_row_product(chunks: Iterable[Codes], features: np.ndarray, tau: int) -
             for some in np.array_split(before[(before >= 0).any(1)], 1 + before.size * n // _CELLS):
                 z = codes.z[some.ravel()][:, features].toarray() * (some.reshape(-1, 1) >= 0)
                 x = torch.from_numpy(z).reshape(len(some), tau * n)
-                firsts.addmm_(x.T, x, alpha=sign)
+                for first in range(0, tau * n, _BAND):  # it is symmetric, so the upper triangle is enough
+                    band = slice(first, first + _BAND)
+                    firsts[band, first:].addmm_(x[:, band].T, x[:, first:], alpha=sign)
+    firsts = firsts.triu() + firsts.triu(1).T
     total = torch.nn.functional.pad(firsts.view(tau, n, tau, n), (0, 0, 1, 0, 0, 0, 1, 0))
     for lag in range(tau):
         total[lag + 1, :, 1:] += total[lag, :, :-1]

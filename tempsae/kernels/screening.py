@@ -53,12 +53,14 @@ def _sizes(
     out: np.ndarray,
 ) -> None:
     lags, cells = scale.shape
-    total = np.zeros(cells, np.float32)
+    total, offset = np.zeros(cells, np.float32), np.arange(lags)[::-1] * (cells // lags)
     for residual in range(start, stop):
-        for e in range(starts[residual], starts[residual + 1]):
-            sums, factor, w = slab[feature[e], (lags - 1 - lag[e]) * (cells // lags) :], scale[lag[e]], weight[e]
+        for e in range(starts[residual], starts[residual + 1], 2):  # two at a time save loads and stores
+            f = min(e + 1, starts[residual + 1] - 1)
+            one, other = slab[feature[e], offset[lag[e]] :], slab[feature[f], offset[lag[f]] :]
+            u, v, by_one, by_other = weight[e], weight[f] * np.float32(f > e), scale[lag[e]], scale[lag[f]]
             for i in range(cells):
-                total[i] += w * factor[i] * sums[i]
+                total[i] += u * by_one[i] * one[i] + v * by_other[i] * other[i]
         row = out[residual]
         for i in range(cells):
             row[i], total[i] = abs(total[i]), 0

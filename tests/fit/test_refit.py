@@ -255,7 +255,8 @@ def test_row_products_match_their_twin():
     torch.testing.assert_close(fast, plain)
 
 
-def test_every_row_product_matches_its_twin():
+def test_every_row_product_matches_its_twin(monkeypatch):
+    monkeypatch.setattr("tempsae.kernels.row_products._BAND", 20)
     codes, plain = short_sequences(count=60), torch.zeros(1, (TAU + 1) * N, (TAU + 1) * N)
     column = torch.arange((TAU + 1) * N)[None]
     add_row_products_plain([plain], [Columns(column % N, column // N)], codes, TAU, torch.zeros(N, dtype=torch.bool))
