@@ -22,7 +22,7 @@ def slab(table: Table, rows: slice, features: Tensor, by_feature: Tensor, by_row
     if not features.is_cpu:
         return slab_plain(table, rows, features, by_feature, by_row)
     out, lags = scratch.take(len(features), *by_row.shape), table.ahead.shape[1]
-    rest = (features, by_feature.contiguous(), by_row.contiguous(), out)
+    rest = (features, by_feature, by_row.contiguous(), out)
     if table.behind is None:
         spread(_mirror, len(features), table.ahead, rows.start, *rest)
     else:
@@ -70,7 +70,7 @@ def _transpose(
 ) -> None:
     # The rows of `sums` may be a power of two apart, and evict each other from the cache. Those of `tile` do not.
     tile = np.empty((len(sums), 16 * (len(features) // 16 + 1 | 1)), np.float32)
-    for delta in range(start, stop):
+    for delta in range(start if direction > 0 else max(start, 1), stop):  # lag 0 goes with the later ones
         d = sums.shape[1] - 1 + direction * delta
         for j in range(len(sums)):
             line, found = tile[j], sums[j, delta]

@@ -287,10 +287,10 @@ def test_gram_kernels_match_their_twins():
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_slab_matches_its_twin(whole):
     torch.manual_seed(0)
-    ahead, behind = torch.rand(2, N if whole else 15, TAU + 1, N)
-    table, means = lag_grams.Table(ahead, None if whole else behind), torch.rand(15, 2 * TAU + 1)
+    ahead, behind = torch.randint(1000, (2, N if whole else 15, TAU + 1, N)).float()  # whole numbers do not round
+    table, means = lag_grams.Table(ahead, None if whole else behind), torch.randint(100, (15, 2 * TAU + 1)).float()
     parts = (table, slice(3, 14), torch.tensor([0, 5, 6, 23]), means[:4], means[4:].T)
-    torch.testing.assert_close(lag_grams.slab(*parts, Scratch()), lag_grams.slab_plain(*parts))
+    assert torch.equal(lag_grams.slab(*parts, Scratch()), lag_grams.slab_plain(*parts))
 
 
 def test_screening_matches_its_twin():
