@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
@@ -22,6 +23,7 @@ _LONG_PATIENCE = timedelta(hours=6)
 class Ranks:
     rank: int = 0
     size: int = 1
+    # A weak reference, so that `_leave` ends the group's threads. One that frees a tensor as Python exits aborts it.
     waiting_group: Any = None
 
     @classmethod
@@ -32,7 +34,8 @@ class Ranks:
             gpu = device if device.type == "cuda" else None
             dist.init_process_group("nccl" if gpu else "gloo", timeout=_PATIENCE, device_id=gpu)
             atexit.register(_leave)
-        return cls(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_LONG_PATIENCE))
+        waiting_group = dist.new_group(backend="gloo", timeout=_LONG_PATIENCE)
+        return cls(dist.get_rank(), dist.get_world_size(), weakref.ref(waiting_group))
 
     @property
     def leads(self) -> bool:
@@ -56,7 +59,7 @@ class Ranks:
 
     def wait(self) -> None:
         if self.size > 1:
-            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.waiting_group)
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.waiting_group())
 
 
 ALONE = Ranks()

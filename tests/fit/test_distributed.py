@@ -17,9 +17,9 @@ from tests import tiny
 TRAINING = {"latents": 32, "topk": 4, "tau": 3, "tokens": "15k", "batch_size": 512, "device": "cpu"}
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, program=("-m", "tempsae_cli")):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", "2", "-m", "tempsae_cli", *map(str, arguments)]
+    command = [*launcher, "--nproc-per-node", "2", *map(str, (*program, *arguments))]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -27,6 +27,24 @@ def finish(process):
     output, errors = process.communicate(timeout=240)
     assert process.returncode == 0, errors
     return output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+def test_no_gloo_worker_is_left_to_abort_the_exit(tmp_path):
+    (script := tmp_path / "script.py").write_text("""if True:
+        import atexit, os, pathlib, torch
+        from tempsae.ranks import Ranks
+
+        def say_if_any_work():
+            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            os.write(1, b"some " if any("gloo_runloop" in name for name in names) else b"none ")
+
+        atexit.register(say_if_any_work)
+        ranks = Ranks.join(torch.device("cpu"))
+        ranks.wait()
+        say_if_any_work()
+    """)
+    assert sorted(finish(torchrun(program=[script])).split()) == ["none", "none", "some", "some"]
 
 
 def test_seven_documents_over_two_ranks_are_each_stored_once(tmp_path, tiny_model):

@@ -62,7 +62,8 @@ def test_a_gpu_rank_names_its_device_and_waits_minutes(monkeypatch):
     monkeypatch.setattr("tempsae.ranks.place", lambda: (1, 2))
     monkeypatch.setattr("atexit.register", lambda _: None)
     monkeypatch.setattr(dist, "init_process_group", lambda backend, **options: given.update(options, backend=backend))
-    for name in ("get_rank", "get_world_size", "new_group"):
-        monkeypatch.setattr(dist, name, lambda **_: 1)
+    for name in ("get_rank", "get_world_size"):
+        monkeypatch.setattr(dist, name, lambda: 1)
+    monkeypatch.setattr(dist, "new_group", lambda **_: dist.ProcessGroup(1, 2))
     Ranks.join(gpu := torch.device("cuda", 1))
     assert (given["backend"], given["device_id"]) == ("nccl", gpu) and given["timeout"] <= timedelta(minutes=10)
