@@ -4,11 +4,13 @@ Without a listener, warnings go to Python's `warnings` and everything else is dr
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ def listen(callback: Callable[[Event], None]) -> Iterator[None]:
 
 def step(stage: str, done: int, total: int | None = None, detail: str = "") -> None:
     _listener.get()(Event("step", stage, done, total, detail))
+
+
+def counted(stage: str, items: Iterable[T], total: int, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+    """The same items, with a step once the caller is done with each."""
+    done = 0
+    for item in items:
+        yield item
+        step(stage, done := done + size(item), total)
 
 
 def note(text: str) -> None:

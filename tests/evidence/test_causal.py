@@ -153,6 +153,16 @@ def test_a_result_depends_on_no_batch_and_no_other_edge(run, text_run, mode):
             assert vars(getattr(alone, name)) == pytest.approx(vars(getattr(together, name)), abs=1e-5)
 
 
+def test_each_part_of_a_patch_shows_progress_before_its_edges_are_done(run):
+    events = []
+    with progress.listen(events.append):
+        tempsae.intervene(run.path, mode="patch", edge=f"{LEVER}:{ECHO}:1-2", samples=8, seed=7, batch_size=1)
+    before = events[: [event.text for event in events].index("Patching")]
+    for stage in ("Running the trials", "Finding the heads", "Swapping the top heads", "Reading the predictions"):
+        *earlier, last = (event for event in before if event.text == stage)
+        assert earlier and earlier[0].done < last.done == last.total
+
+
 def test_an_interrupted_test_resumes(run, monkeypatch):
     monkeypatch.setattr(experiment, "GROUP_TRIALS", 1)
     events, options = [], {"mode": "patch", "top": 3, "samples": 8}

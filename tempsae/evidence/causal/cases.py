@@ -1,11 +1,12 @@
 """A few trials of an edge, in the form in which its heads and its prediction are measured, whatever the edit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tempsae.lm.branches import Fork, Pack
+from tempsae.base import progress
+from tempsae.lm.branches import Branches, Fork, Pack
 from tempsae.lm.site import Point
 from tempsae.lm.tracing import Change
 
@@ -21,6 +22,13 @@ class Case(NamedTuple):
 
 # From some trials, and the origin of an arm of each in a pass (see `Pack`), to the edits of their sources there.
 Edit = Callable[[list[int], np.ndarray], Mapping[Point, Change]]
+
+
+def packed(branches: Branches, cases: Sequence[Case], arms: int, stage: str) -> Iterator[tuple[Pack, list[Case]]]:
+    """Each pass, with its cases."""
+    packs = branches.packs([case.fork for case in cases], arms)
+    for pack in progress.counted(stage, packs, len(cases), lambda pack: len(pack.forks)):
+        yield pack, [cases[index] for index in pack.forks]
 
 
 def places(pack: Pack, arm: int, positions: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -6,10 +6,10 @@
 4. The estimates are judged together (`verdicts.py`), and the verdicts are saved as evidence.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,9 +32,22 @@ GROUP_TRIALS = 8192  # about as many are measured between two saves. Within a gr
 _DRIFT = 0.2  # of a stored activation. Rounding to 16 bits stays well under it.
 _STAGES = {"steer": "Steering", "ablate": "Ablating", "patch": "Patching"}
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 
 def best_mode(site: Site) -> Mode:
     return "patch" if site.in_stream and upstream.points(site) else "ablate"
+
+
+def with_outcomes(
+    each: Sequence[list[T]], run: Callable[[list[T]], Iterable[tuple[int, U]]]
+) -> list[list[tuple[T, U]]]:
+    """Run all the edges' trials together, and give each trial its outcome. `run` gives indices, in any order."""
+    every = [trial for own in each for trial in own]
+    found = dict(progress.counted("Running the trials", run(every), len(every)))
+    outcomes = (found[index] for index in range(len(every)))
+    return [[(trial, next(outcomes)) for trial in own] for own in each]
 
 
 @dataclass
@@ -150,9 +163,7 @@ class Experiment:
         return [prompts[length] for length in lengths]
 
     def _measure(self, each: Sequence[list[Trial]]) -> list[Estimate]:
-        found = dict(self._arms.outcomes([trial for own in each for trial in own]))
-        outcomes = (found[index] for index in range(len(found)))
-        tried = [[(trial, next(outcomes)) for trial in own] for own in each]
+        tried = with_outcomes(each, self._arms.outcomes)
         estimates = list(map(self._estimate, tried))
         if isinstance(self._arms, patching.Patching):
             return self._arms.with_mechanisms(estimates, tried, self._vocabulary)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from tempsae.base import devices
-from tempsae.evidence.causal.cases import Case, Edit, places
+from tempsae.evidence.causal.cases import Case, Edit, packed, places
 from tempsae.graph.edge import Head
 from tempsae.kernels.sparse_backward import SparseBackward
 from tempsae.lm.branches import Branches, Pack
@@ -49,7 +49,7 @@ class Heads:
         if not (self._layers and cases):
             return [[] for _ in slopes]
         effects, total = np.zeros((len(slopes), self._target.layer + 1, self._count, 2)), np.zeros(len(slopes))
-        for pack, own in self._packs(cases, _CLEAN):
+        for pack, own in packed(self._branches, cases, _CLEAN, "Finding the heads"):
             edges = [case.edge for case in own]
             by_head, whole = self._attribute(pack, own, edit, slopes[self._send(edges)])
             np.add.at(effects, edges, by_head)
@@ -57,7 +57,8 @@ class Heads:
         heads = [_largest(own / whole) if whole else [] for own, whole in zip(effects, total, strict=True)]
 
         swapped = np.zeros(len(slopes))
-        for pack, own in self._packs([case for case in cases if heads[case.edge]], _SWAPPED):
+        carried = [case for case in cases if heads[case.edge]]
+        for pack, own in packed(self._branches, carried, _SWAPPED, "Swapping the top heads"):
             edges = [case.edge for case in own]
             top = [heads[edge][0] for edge in edges]
             np.add.at(swapped, edges, self._swap(pack, own, edit, slopes[self._send(edges)], top))
@@ -153,10 +154,6 @@ class Heads:
         """For each case, its target's pre-activation summed over its tokens, up to a constant."""
         place, fork = map(self._send, places(pack, arm, [case.targets for case in cases]))
         return x.new_zeros(len(cases)).index_add(0, fork, (x[place] * slopes[fork]).sum(1))
-
-    def _packs(self, cases: Sequence[Case], arms: int) -> Iterator[tuple[Pack, list[Case]]]:
-        for pack in self._branches.packs([case.fork for case in cases], arms):
-            yield pack, [cases[index] for index in pack.forks]
 
     def _send(self, values: Any) -> Tensor:
         return devices.send(torch.from_numpy(np.array(values, np.int64)), self._model.device)

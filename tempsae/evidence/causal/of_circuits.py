@@ -12,7 +12,7 @@ from tempsae.base import devices
 from tempsae.base.errors import InputError
 from tempsae.evidence.causal import passages, verdicts
 from tempsae.evidence.causal.cases import Case
-from tempsae.evidence.causal.experiment import Experiment
+from tempsae.evidence.causal.experiment import Experiment, with_outcomes
 from tempsae.evidence.causal.mechanism import LEAST_CHANGE, with_mechanisms
 from tempsae.evidence.causal.removal import Outcome, Removal, Trial
 from tempsae.evidence.causal.verdicts import CLEAN, EDITED, Estimate
@@ -81,9 +81,7 @@ class CircuitExperiment(Experiment):
 
     def _between(self, source: Block, target: Block, each: list[tuple[Link, list[Trial]]]) -> list[Estimate]:
         removal = Removal(self.model, self._branches, source, target)
-        found = dict(removal.outcomes([trial for _, own in each for trial in own]))
-        outcomes = (found[index] for index in range(len(found)))
-        tried = [[(trial, next(outcomes)) for trial in own] for _, own in each]
+        tried = with_outcomes([own for _, own in each], removal.outcomes)
 
         # Heads and the prediction come from an edit of only the tokens at which the source fires.
         narrowed: list[Trial] = []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tempsae.evidence.causal.cases import Case, Edit, places
+from tempsae.evidence.causal.cases import Case, Edit, packed, places
 from tempsae.lm.branches import Branches, Pack
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.scoring import logits_only_at
@@ -27,8 +27,7 @@ def predictions(
 ) -> list[Prediction]:
     divergences: list[list[float]] = [[] for _ in range(edges)]
     gains: dict[int, Counter[int]] = defaultdict(Counter)
-    for pack in branches.packs([case.fork for case in cases], 1):
-        own = [cases[index] for index in pack.forks]
+    for pack, own in packed(branches, cases, 1, "Reading the predictions"):
         logits = _logits(model, branches, pack, own, edit)
         for case, both in zip(own, logits.split([len(case.reach) for case in own], dim=1), strict=True):
             clean, edited = both.float().log_softmax(-1)
