@@ -12,7 +12,7 @@ import tempsae
 from benchmarks.findings import Row
 from benchmarks.measuring import apart, rate
 from tempsae.base import devices
-from tempsae.kernels import matmul
+from tempsae.lm import fast_layers
 from tempsae.store.reader import Store
 
 ROUNDS = 3  # of each in turn, since a shared machine's speed drifts
@@ -46,7 +46,7 @@ def _plain_hook(name: str, layer: int, device: torch.device) -> float:
     from transformers import AutoModel
 
     network = AutoModel.from_pretrained(name, dtype=torch.float32).to(devices.choose(str(device))).eval()
-    matmul.use_in(network)
+    fast_layers.use_in(network)
 
     def stop(*_: Any) -> None:
         raise StopIteration

@@ -71,17 +71,3 @@ def in_rough_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]
     weight, bias = weight.bfloat16(), bias.bfloat16()
     for piece in x.split(max(128, 2 * _CACHED_CELLS // len(weight))):
         yield _by_onednn(piece.bfloat16(), weight, bias)
-
-
-def use_in(network: nn.Module) -> None:
-    """Have the network's plain linear layers call `linear`."""
-    for name, module in list(network.named_modules()):
-        if type(module) is nn.Linear:
-            faster = _Linear(module.in_features, module.out_features, device="meta")
-            faster.weight, faster.bias = module.weight, module.bias
-            network.set_submodule(name, faster)
-
-
-class _Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)

@@ -47,12 +47,6 @@ def _origin(hidden: Tensor) -> tuple[Any, Any, Any]:
     return tuple(origin) if version == hidden._version else (None, None, None)  # it may have been changed in place
 
 
-def _addmm(bias: Tensor, input: Tensor, weight: Tensor, **scales: float) -> Tensor | None:
-    """GPT-2's form of a linear layer."""
-    is_layer = bias.dim() == 1 and not (scales or bias.requires_grad or weight.requires_grad)
-    return _linear(input, weight.T, bias) if is_layer else None
-
-
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -83,7 +77,6 @@ def _gelu(input: Tensor, approximate: str = "none") -> Tensor | None:
 
 _REPLACEMENTS: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: _linear,
-    torch.addmm: _addmm,
     functional.scaled_dot_product_attention: _attention,
     functional.gelu: _gelu,
 }

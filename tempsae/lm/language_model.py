@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from tempsae.base import devices, progress
 from tempsae.base.errors import InputError, TempsaeError
-from tempsae.kernels import matmul
-from tempsae.lm import checks, hub, precision
+from tempsae.lm import checks, fast_layers, hub, precision
 from tempsae.lm.layout import within
 from tempsae.lm.site import Point, Site
 from tempsae.lm.tracing import Change, Logits, Pass, Tracer
@@ -90,7 +89,7 @@ class LanguageModel:
             blocks = None if whole else max(site.layer, 1) + 1  # the checks compare two blocks
             network = checkpoint.load(site.dtype, blocks, head=whole, device=self._runs_on)
             if self._runs_on.type == "cpu":
-                matmul.use_in(network)
+                fast_layers.use_in(network)
             tracer = Tracer(network, checkpoint.layout, self.device, site.centred)
             checks.check_site(tracer, site)
             self._tracer, self._whole = tracer, whole
