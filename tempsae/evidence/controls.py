@@ -20,7 +20,7 @@ from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import refit
 from tempsae.graph.keys import Link
 from tempsae.graph.options import SelectionOptions
-from tempsae.graph.ranking import by_lag, top_edges
+from tempsae.graph.ranking import top_edges, total_weights
 from tempsae.model.relations import Entries, Relations
 from tempsae.runs.graph import Graph
 from tempsae.sequences.codes import CodeFiles, Codes
@@ -35,9 +35,10 @@ class Controls:
 
     def rows(self, links: Sequence[Link]) -> list[dict[str, Any]]:
         """For each link, how many halves give it a weight of its sign, and whether shuffling leaves it one."""
-        own = _total(self._run.relations, links)
-        halves = sum(_total(half, links) * own > 0 for half in self._halves)
-        survives = _total(self._shuffled, links) * np.sign(own) >= SURVIVES * np.abs(own)
+        keys = [link.key for link in links]
+        own = total_weights(self._run.relations, keys)
+        halves = sum(total_weights(half, keys) * own > 0 for half in self._halves)
+        survives = total_weights(self._shuffled, keys) * np.sign(own) >= SURVIVES * np.abs(own)
         rows = []
         for number, link in enumerate(links):
             count = int(halves[number]) if self._halves and own[number] else None  # type: ignore[index]
@@ -97,12 +98,6 @@ def _shuffle(codes: Codes, seed: int) -> Codes:
     rows = np.arange(len(codes))
     rows[used] = used[np.lexsort((draws, np.cumsum(codes.position == 0)[used]))]
     return replace(codes, z=codes.z[rows])
-
-
-def _total(relations: Relations, links: Sequence[Link]) -> np.ndarray:
-    """Each link's weights, summed over its lags."""
-    weights = by_lag(relations, [link.key for link in links])
-    return np.array([row[link.lag_low : link.lag_high + 1].sum() for row, link in zip(weights, links, strict=True)])
 
 
 def _pairs(edges: Entries) -> set[tuple[int, int]]:

@@ -158,6 +158,7 @@ def _training(run: Run, options: SelectionOptions) -> choosing.Training:
         codes if own is None else codes.in_documents(own),
         None if other is None else codes.in_documents(other),
         run.directions,
+        run.dictionary.weights["W_dec"].norm(dim=1).numpy(),
         Vocabulary(run.path, run.site).spelled if run.site else None,
     )
 

@@ -30,6 +30,7 @@ class Training:
     codes: CodeFiles  # of --group, if there is one
     against: CodeFiles | None  # of --against-group
     directions: np.ndarray  # [n, d] unit decoder rows
+    lengths: np.ndarray  # [n] of the decoder rows
     piece: Callable[[int], str] | None  # a token's text
 
 
@@ -70,9 +71,9 @@ def by_generality(
 
     progress.step("Ranking", 0, 3)
     proposed = edges.take(edges.lag >= options.min_lag)
-    late = general.delayed(relations, proposed, codes, tokens, options.min_lag, device)
+    late, score = general.delayed(relations, proposed, codes, tokens, options.min_lag, device)
     progress.step("Ranking", 1, 3)
-    chosen = best(*late, _SHORTLIST)
+    chosen = best(late, score * general.firmness(relations, late, training.lengths), _SHORTLIST)
     progress.step("Ranking", 2, 3)
     chosen += best(
         *general.instantaneous(relations, edges.take(edges.lag == 0), tokens, training.directions), _SHORTLIST // 4

@@ -23,6 +23,7 @@ PASSAGE = 6  # tokens that make a repeat here. Templates with a name or a date f
 LEAST_RATIO, AMPLE_RATIO = 2.0, 30.0  # of a pair's sum over its range, to the usual
 ENOUGH_DOCUMENTS = 300  # in training, so that a held-out tenth has the thirty or so that a causal test needs
 NEAR_DUPLICATE = 0.7  # a cosine: of two features' tokens, or of their decoder rows
+_FIRM = 0.02  # the strength over its lags from which an edge has its full weight. It is the least default penalty
 _DOUBTFUL = 0.15  # the weight of an edge that the training text does not show to be general, against 1.15
 _CONTEXT_SHARES = (0.3, 0.8)  # from the first to the second, an edge gains its full weight
 _OF_THE_TEXT = 0.1  # the weight of an edge below them, against 1.1
@@ -76,6 +77,19 @@ def instantaneous(
     overlap = np.array([directions[one] @ directions[other] for one, other in zip(*edges[:2], strict=True)])
     edges = edges.take(np.maximum(np.abs(overlap), tokens.alike(edges.source, edges.target)) < NEAR_DUPLICATE)
     return ranking.links(relations, edges), relations.strength(edges) * tokens.purity[edges.source] ** 0.5
+
+
+def firmness(relations: Relations, links: list[Link], lengths: np.ndarray) -> np.ndarray:
+    """A factor for each score, against edges that another seed would lose. `lengths` are those of the decoder rows.
+
+    A feature that rebuilds little of the activations is seldom learnt twice, and a weight that barely passed the
+    refit's penalty is seldom kept twice.
+    """
+    keys = [link.key for link in links]
+    source, target, low, _ = np.array(keys, np.int64).reshape(-1, 4).T
+    strength = relations.strength(Entries(source, target, low, ranking.total_weights(relations, keys)))
+    size = relations.sd * lengths
+    return size[source] * size[target] * np.minimum(np.abs(strength) / _FIRM, 1)
 
 
 def generality(links: list[Link], found: Tallies, documents: int) -> np.ndarray:

@@ -71,11 +71,21 @@ def by_lag(relations: Relations, keys: Sequence[Key]) -> np.ndarray:
     return weights[rows]
 
 
+def total_weights(relations: Relations, keys: Sequence[Key]) -> np.ndarray:
+    """Each edge's weights, summed over its lags."""
+    return _within_lags(relations, keys).sum(1)
+
+
+def _within_lags(relations: Relations, keys: Sequence[Key]) -> np.ndarray:
+    _, _, low, high = np.array(keys, np.int64).reshape(-1, 4).T
+    lags = np.arange(relations.tau + 1)
+    return by_lag(relations, keys) * ((lags >= low[:, None]) & (lags <= high[:, None]))
+
+
 def links_of(relations: Relations, keys: Sequence[Key]) -> list[Link]:
     """An edge's weight is its largest within its lags, among those that have the sign of their sum."""
     source, target, low, high = np.array(keys, np.int64).reshape(-1, 4).T
-    lags = np.arange(relations.tau + 1)
-    weights = by_lag(relations, keys) * ((lags >= low[:, None]) & (lags <= high[:, None]))
+    weights = _within_lags(relations, keys)
     sign = np.where(weights.sum(1) < 0, -1, 1)
     lag = np.maximum((weights * sign[:, None]).argmax(1), low)
     return links(relations, Entries(source, target, lag, weights[np.arange(len(lag)), lag]), low, high)

@@ -1,6 +1,7 @@
 """The general ranking, on planted truth, and its parts against plain twins."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tempsae.graph.keys import Link
 from tempsae.graph.options import SelectionOptions
 from tempsae.graph.profiles import Profiles
 from tempsae.kernels.lag_profiles import lag_profiles, lag_profiles_plain
+from tempsae.model.relations import Entries
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tests import tiny
@@ -96,6 +98,18 @@ def test_a_topic_looks_like_chance_and_a_negative_pair_gets_its_range():
     profiles = Profiles.of([codes_of(z.reshape(-1, 20), [64] * 2000)], np.array([0, 5]), np.array([1, 2]), 8)
     np.testing.assert_allclose(profiles.after[0] / profiles.chance[0], 1, atol=0.08)
     assert [bound[1] for bound in profiles.ranges(np.array([1, -1]), 1)] == [2, 4]
+
+
+def test_small_features_and_faint_weights_come_last_at_any_scale(planted):
+    whole = Run(planted[0]).relations
+    sd = np.where(np.arange(whole.n) == 5, 0.1, 1.0)
+    source, target = np.array([0, 0, 2, 4]), np.array([1, 1, 3, 5])
+    lag, weight = np.array([2, 3, 2, 2]), np.array([0.01, 0.01, 0.005, 0.5])
+    links = [Link("delayed", one, one + 1, 2, 1.0, 1.0, lag_low=2, lag_high=4) for one in (0, 2, 4)]
+    for scale in (np.ones(whole.n), np.random.default_rng(0).uniform(0.1, 10, whole.n)):
+        edges = Entries(source, target, lag, weight * scale[target] / scale[source])
+        found = general.firmness(replace(whole, edges=edges, sd=sd * scale), links, 1 / scale)
+        np.testing.assert_allclose(found, [1, 0.25, 0.1], rtol=1e-5)
 
 
 def test_no_word_fills_the_list_and_a_pair_of_words_comes_once():
