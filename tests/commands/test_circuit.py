@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,14 @@ from tempsae_cli.main import invoke
 import tempsae
 from tempsae import InputError
 from tempsae.fit.circuit import job, weights
+from tempsae.fit.circuit.stored import Stored
 from tempsae.graph.edge import CARRIED
+from tempsae.lm.language_model import LanguageModel
+from tempsae.model.block import encode
 from tempsae.runs.circuit import Circuit
+from tempsae.runs.folder import Run
+from tempsae.sequences.codes import Codes
+from tempsae.settings.model import ModelOptions
 from tests import planted_circuit as planted
 from tests import tiny
 from tests.planted_circuit import COPIED, HEAD, LAGS, LAYER, WORD
@@ -83,6 +90,18 @@ def test_it_resumes_after_a_kill_and_a_target_alone_gets_the_same_edges(
     alone = Circuit(tempsae.circuit(planted_runs, target=f"2/{COPIED}", out=tmp_path / "one").path).weights.edges
     own = whole[(whole["target_layer"] == 2) & (whole["target"] == COPIED)]
     np.testing.assert_allclose(alone.tolist(), own.tolist(), rtol=1e-4)
+
+
+def test_the_codes_that_the_runs_stored_are_those_of_a_new_pass(tested_circuit, planted_runs):
+    circuit, runs = Circuit(tested_circuit), list(map(Run, planted_runs))
+    model = LanguageModel.for_run(circuit.site, ModelOptions(device="cpu"))
+    text = Codes.joined([*circuit.held_out_codes, *circuit.training_codes])
+    stored, (sequences,) = Stored(runs, text), text.by_sequence("tokens")
+    blocks = [run.block(None, model.device) for run in runs]
+    found, plain = stored.codes(text), encode(model, blocks, sequences, text.document[text.offsets[:-1]])
+    assert found.z.nnz and np.array_equal(found.mask, plain.mask) and np.array_equal(found.document, plain.document)
+    np.testing.assert_allclose(found.z.toarray(), plain.z.toarray(), rtol=2e-3, atol=1e-4)
+    assert stored.codes(replace(text, tokens=np.roll(text.tokens, 1))) is None
 
 
 def test_further_text_is_held_out_unless_a_run_trained_on_it(tested_circuit, planted_runs, tmp_path):

@@ -85,7 +85,7 @@ class Job:
 
         codes = []
         for part, own in (("training", text.sample(self._runs[-1], self._settings.seed)), ("held-out", self._held_out)):
-            codes += saving.write_codes(self.folder, part, own, self._model, blocks, self.ranks)
+            codes += saving.write_codes(self.folder, part, own, self._runs, self._model, blocks, self.ranks)
         self.ranks.wait()
         if self.ranks.leads:
             precision = self._model.tracer().precision

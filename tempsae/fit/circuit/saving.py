@@ -11,6 +11,7 @@ from tempsae.artifacts import files, folders
 from tempsae.base import progress
 from tempsae.base.ranks import Ranks
 from tempsae.fit.circuit.firings import strengths
+from tempsae.fit.circuit.stored import Stored
 from tempsae.lm import vocabulary
 from tempsae.lm.language_model import LanguageModel
 from tempsae.model.block import Block, encode
@@ -24,15 +25,21 @@ _CHUNK_TOKENS = 32_768
 
 
 def write_codes(
-    folder: Path, part: str, text: Codes, model: LanguageModel, blocks: Sequence[Block], ranks: Ranks
+    folder: Path,
+    part: str,
+    text: Codes,
+    runs: Sequence[Run],
+    model: LanguageModel,
+    blocks: Sequence[Block],
+    ranks: Ranks,
 ) -> list[Path]:
     """The ranks share out the chunks, and skip those already written."""
-    paths, done = [], 0
+    paths, done, stored = [], 0, Stored(runs, text)
     for number, chunk in enumerate(text.pieces(_CHUNK_TOKENS)):
         paths.append(folder / codes_name(part, number))
         if number % ranks.size == ranks.rank and not paths[-1].exists():
             (sequences,) = chunk.by_sequence("tokens")
-            codes = encode(model, blocks, sequences, chunk.document[chunk.offsets[:-1]])
+            codes = stored.codes(chunk) or encode(model, blocks, sequences, chunk.document[chunk.offsets[:-1]])
             files.write_arrays(paths[-1], codes.arrays())
         progress.step(f"Encoding {part} tokens", done := done + len(chunk), len(text))
     return paths
