@@ -1,9 +1,9 @@
 """A trial is one place in held-out text, run once in each arm. Its place never depends on the target's firing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from heapq import merge
+from heapq import merge, nlargest
 from itertools import cycle, islice, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
@@ -32,7 +32,12 @@ class Place(NamedTuple):
     activation: float = 0.0  # the source's, as stored
     priority: float = 0.0  # that activation, times how readily the target fires on the tokens that follow
     repeated: bool = False
-    others: tuple[int, ...] = ()  # the few strongest other features at that token, in order
+    active: Mapping[int, float] = {}  # every feature at that token, with its activation as stored
+
+    def others(self, link: Link) -> list[int]:
+        """The few strongest features here besides the link's, in order."""
+        strongest = nlargest(5, self.active, key=self.active.__getitem__)
+        return [one for one in strongest if one not in (link.source, link.target) and self.active[one] > 0]
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,11 @@ def trials(link: Link, places: Sequence[Place], live: np.ndarray, seed: int) -> 
     generator = np.random.default_rng([seed, link.source, link.target, link.lag_low, link.lag_high])
     controls = generator.choice(np.setdiff1d(live, [link.source, link.target]), len(places))
     draws = generator.random((len(places), link.lag_high))
-    beside = Counter(one for place in places for one in place.others if one != link.target)
-    common = dict(beside.most_common(OTHERS))
+    others = [place.others(link) for place in places]
+    common = dict(Counter(one for own in others for one in own).most_common(OTHERS))
     return [
-        Trial(link, place, int(control), next((one for one in place.others if one in common), None), draw)
-        for place, control, draw in zip(places, controls, draws, strict=True)
+        Trial(link, place, int(control), next((one for one in own if one in common), None), draw)
+        for place, control, own, draw in zip(places, controls, others, draws, strict=True)
     ]
 
 
@@ -146,16 +151,15 @@ def _places(codes: Codes, source: int, rows: np.ndarray, priority: np.ndarray, r
     for index in chosen[np.argsort(-priority[chosen], kind="stable")]:
         row = rows[index]
         span = slice(*codes.z.indptr[row : row + 2])
-        features, values = codes.z.indices[span], codes.z.data[span]
-        strongest = np.argsort(-values)[:5]
+        active = dict(zip(codes.z.indices[span].tolist(), codes.z.data[span].tolist(), strict=True))
         yield Place(
             document=int(codes.document[row]),
             sequence=_sequence(codes, row),
             at=int(codes.position[row]),
-            activation=float(values[features == source][0]),
+            activation=active[source],
             priority=float(priority[index]),
             repeated=repeated,
-            others=tuple(int(features[one]) for one in strongest if features[one] != source and values[one] > 0),
+            active=active,
         )
 
 
