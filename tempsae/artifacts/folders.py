@@ -7,7 +7,7 @@ import errno
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -201,6 +201,14 @@ def finished(folder: Path, kind: Kind) -> bool:
     return kind_of(folder) == kind and read_header(folder, kind).finished
 
 
+def identity(folder: Path) -> str | None:
+    """The fingerprint of the files of the finished run that a folder now holds, if it holds one."""
+    try:
+        return files.fingerprint(json.loads((folder / RUN.manifest).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
     here = json.loads(files.to_json(here))
     return [
@@ -233,7 +241,9 @@ def _clear(folder: Path, kind: Kind) -> None:
     if f"tempsae-{kind.name}".encode() not in path.read_bytes():
         raise InputError(f"{path} was not written by tempsae, so it is not replaced. Choose another --out.")
     # Marked first, so that a folder whose clearing was interrupted is never taken for finished work.
-    write_manifest(folder, kind, {"cleared": True})
+    # A command that saves a result holds this lock, so it either saves before the mark or sees it.
+    with locked(folder, "results", wait=True) if kind == RUN else nullcontext():
+        write_manifest(folder, kind, {"cleared": True})
     for content in _contents(folder, kind):
         content.unlink()
     path.unlink()

@@ -104,6 +104,10 @@ class Circuit(Run):
     def neuronpedia(self, layer: int | None) -> str | None:
         return self.blocks[layer or 0].neuronpedia
 
+    def was_weighed(self, source: int, target: int) -> bool:
+        layer, _ = self.nodes.place(source)
+        return any(row["source_layer"] == layer for row in self.targets.get(target, ()))
+
     def is_testable(self, link: Link) -> bool:
         return True
 

@@ -69,6 +69,20 @@ class Run:
         self.planted: bool = "world" in self.manifest.settings  # made by `synth`
         self.nodes = Nodes({None: self.manifest.features})
         self.identity = files.fingerprint(self.manifest.files)
+        self._written_at = self._time_of_writing()
+
+    def _time_of_writing(self) -> int | None:
+        with suppress(FileNotFoundError):
+            return files.inside(self.path, next(iter(self.manifest.files), "")).stat().st_mtime_ns
+        return None
+
+    def require_unchanged(self) -> None:
+        """Refuse to go on if the folder no longer holds the run that was opened. Call it before saving a result."""
+        if folders.identity(self.path) != self.identity or self._time_of_writing() != self._written_at:
+            raise InputError(
+                f"{self.path} was replaced while this command was working on it, so nothing more is read from it or "
+                "saved. Run this command again once the new run is finished."
+            )
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
         return files.read_arrays(files.inside(self.path, name), self.manifest.files[name])
@@ -154,6 +168,10 @@ class Run:
     def neuronpedia(self, layer: int | None) -> str | None:
         """The path of the pages of a site's SAE."""
         return self.manifest.neuronpedia
+
+    def was_weighed(self, source: int, target: int) -> bool:
+        """Whether the pair could have had a weight. If not, its having none says nothing."""
+        return bool(np.isin([source, target], self.relations.kept).all())
 
     def is_testable(self, link: Link) -> bool:
         """At one token and one site, an edit only measures how two vectors overlap."""

@@ -1,7 +1,8 @@
 """The JSON files that analyses keep in a run: its selections and its tables.
 
 Each is replaced whole and under a lock, so a kill or a second command loses nothing. A damaged file is named and
-passed over. The next command that would write it sets it aside, and makes it again.
+passed over. The next command that would write it sets it aside, and makes it again. Once another run has taken the
+folder, nothing is read or written, since a result belongs to the run that it was measured on.
 """
 
 import os
@@ -51,6 +52,7 @@ class ResultFiles:
             except InputError:
                 self._pass_over(path)
                 self._read[name] = None
+            self._run.require_unchanged()
         return self._read[name]
 
     def require_writable(self) -> None:
@@ -64,7 +66,9 @@ class ResultFiles:
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Be the run's only writer, and get the file's path."""
+        self._run.require_unchanged()  # taking the lock would make a folder that has gone
         with folders.locked(self._run.path, "results", wait=True):
+            self._run.require_unchanged()
             migrations.upgrade(self._run, self._migrated)
             self._migrated = {}
             path = files.inside(self._run.path, name)

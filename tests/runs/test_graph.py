@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -48,7 +49,7 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_no_order_of_commands_and_kills_loses_or_changes_a_result(run, seed, monkeypatch):
-    chance, replace, saved = random.Random(seed), os.replace, {}
+    chance, rename, saved = random.Random(seed), os.replace, {}
     monkeypatch.setattr(experiment, "GROUP_TRIALS", 8)
     commands = [
         lambda: tempsae.aggregate(run, rank=chance.choice(["raw", "standardised"]), top=chance.randint(1, 5)),
@@ -65,7 +66,7 @@ def test_no_order_of_commands_and_kills_loses_or_changes_a_result(run, seed, mon
         def dying(*paths, writes=writes):
             if not next(writes):
                 raise Killed
-            replace(*paths)
+            rename(*paths)
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", dying)
@@ -200,3 +201,9 @@ def test_an_analysis_does_not_replace_a_damaged_selection(run):
     with pytest.warns(UserWarning), pytest.raises(InputError, match="Run `aggregate` again"):
         tempsae.probe(run)
     assert (run / "selection.json").read_text() == "{"
+
+
+def test_only_the_features_that_were_kept_were_weighed(run):
+    opened = Run(run)
+    opened.relations = replace(opened.relations, kept=opened.relations.kept[:3])
+    assert opened.was_weighed(0, 2) and not opened.was_weighed(0, 3) and not opened.was_weighed(3, 0)
