@@ -21,7 +21,7 @@ from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.loop import run_stage1
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
-from tempsae.model.objective import Terms
+from tempsae.model.objective import LossTerms
 from tempsae.sequences.batch import Batch
 from tempsae.settings.training import TrainSettings
 from tempsae.store.from_text import SHARD_TOKENS
@@ -56,9 +56,9 @@ class _Idle(Trainer):
     def _renew(self, batches: Iterator[Batch], generator: torch.Generator, recycles: bool, last: bool) -> None:
         deque(batches, 0)
 
-    def take_step(self, batch: Batch) -> Terms:
+    def take_step(self, batch: Batch) -> LossTerms:
         self.step += 1
-        return Terms(*torch.zeros(len(Terms._fields)))
+        return LossTerms(*torch.zeros(len(LossTerms._fields)))
 
 
 def _fetch_later(tensors: dict[str, Tensor], fetch: Any = devices.fetch_later) -> Any:

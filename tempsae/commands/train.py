@@ -1,10 +1,8 @@
 """`train`: open the data, claim the run's folder, and fit it."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tempsae.base import progress
 from tempsae.settings.registry import command
 from tempsae.settings.training import TrainSettings
 
@@ -36,41 +34,18 @@ class TrainResult:
 )
 def train(settings: TrainSettings) -> TrainResult:
     """Learn features and their relations B and M."""
-    from tempsae.artifacts import capacity, folders
+    from tempsae.artifacts import capacity
     from tempsae.fit import checks
-    from tempsae.fit.job import Job
+    from tempsae.fit.job import TrainingJob
     from tempsae.fit.training import fit_run
-    from tempsae.runs.folder import CHECKPOINT, Run
+    from tempsae.runs.folder import Run
 
-    job = Job.open(settings)
-    folder, ranks = job.folder, job.ranks
-    checks.check_shape(job)
-    with ExitStack() as held:
-        has_work = settings.overwrite or not folders.finished(folder, folders.RUN)
-        if has_work and not job.streams:
-            if settings.overwrite and folder.exists():
-                job.store.check()  # a run is replaced only for a store known to be whole
-            else:
-                held.enter_context(job.store.checking())  # in the background, while it trains
-            checks.check_data(job)
-        if has_work:
-            checks.check_sae(job)
-        if ranks.leads:
-            held.enter_context(folders.claimed(folder, folders.RUN, job.identity, settings.overwrite))
-            job.store_text()
-        ranks.wait()
-        if folders.finished(folder, folders.RUN):
-            if ranks.leads and (folder / CHECKPOINT).exists():  # left by a kill at the very end
-                (folder / CHECKPOINT).unlink()
-            progress.note(f"{folder} is already finished.")
-            resumed = Run(folder).manifest.steps
-        else:
-            if job.streams:  # its tokens are known only now
-                checks.check_data(job)
-            resumed = fit_run(job)
-    made = Run(folder).manifest
+    job = TrainingJob.open(settings)
+    with checks.claimed(job) as is_finished:
+        resumed = Run(job.folder).manifest.steps if is_finished else fit_run(job)
+    made = Run(job.folder).manifest
     return TrainResult(
-        path=folder,
+        path=job.folder,
         tokens=made.tokens or 0,
         tokens_per_second=made.tokens_per_second,
         steps=made.steps,

@@ -10,7 +10,7 @@ import numpy as np
 from tempsae.artifacts import files, folders
 from tempsae.base import progress
 from tempsae.fit import checks, encoding
-from tempsae.fit.job import Job
+from tempsae.fit.job import TrainingJob
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.loop import run_stage1
 from tempsae.fit.joint.trainer import Trainer
@@ -23,6 +23,7 @@ from tempsae.model.relations import Relations
 from tempsae.model.usage import Usage
 from tempsae.runs.folder import CHECKPOINT, GROUPS, finish_run
 from tempsae.sequences.codes import CodeFiles
+from tempsae.store.from_text import Stream
 from tempsae.store.split import first_tokens
 
 
@@ -34,7 +35,7 @@ class _Fitted:
     resumed_from_step: int = 0
 
 
-def fit_run(job: Job) -> int:
+def fit_run(job: TrainingJob) -> int:
     """Returns the step from which stage 1 resumed."""
     if job.frozen:
         fitted = _Fitted(job.frozen, job.about_sae)
@@ -43,7 +44,8 @@ def fit_run(job: Job) -> int:
     job.store.check()
 
     training, held_out = _encode(job, fitted.dictionary.to(job.device))
-    job.unload_model()
+    if isinstance(job.source, Stream):
+        job.source.model.unload()
     lags = range(1, job.settings.tau + 1)
     if not any((codes.mask & codes.used_at(lag)).any() for codes in training for lag in lags):
         progress.warn("0 pairs of used tokens lie within --tau, since so many are masked. The run has no delayed edge.")
@@ -64,7 +66,7 @@ def fit_run(job: Job) -> int:
     return fitted.resumed_from_step
 
 
-def _by_adam(job: Job) -> _Fitted:
+def _by_adam(job: TrainingJob) -> _Fitted:
     plan, settings = job.plan, job.settings
     progress.note(
         f"Training {plan.latents:,} features on {plan.tokens:,} tokens: {plan.tokens / job.training_tokens:.3g} epochs "
@@ -75,7 +77,7 @@ def _by_adam(job: Job) -> _Fitted:
     if plan.batch_size < job.store.index.length.max() <= plan.tokens:
         progress.warn("A step takes at least one whole sequence, so longer ones repeat. Raise --batch-size.")
     loader = Loader(job.store, job.split.training, plan, job.device, job.ranks)
-    trainer = Trainer(plan, job.width, loader, job.device, job.ranks)
+    trainer = Trainer(plan, job.source.width, loader, job.device, job.ranks)
     resumed, rate = run_stage1(trainer, job.store, job.folder, job.ranks, settings.checkpoint_every, settings.wandb)
     model = trainer.model
     facts = {"plan": asdict(plan), "steps": plan.steps, "tokens": plan.tokens, "tokens_per_second": rate}
@@ -85,7 +87,7 @@ def _by_adam(job: Job) -> _Fitted:
     return _Fitted(model.dictionary(), facts | {"relations": "joint"}, own, resumed)
 
 
-def _by_ica(job: Job) -> _Fitted:
+def _by_ica(job: TrainingJob) -> _Fitted:
     from tempsae.fit.square.as_model import dictionary_of, relations_of
     from tempsae.fit.square.solver import solve
 
@@ -100,14 +102,14 @@ def _by_ica(job: Job) -> _Fitted:
     return _Fitted(dictionary_of(fit), facts, partial(relations_of, fit))
 
 
-def _drop_codes(job: Job) -> None:
+def _drop_codes(job: TrainingJob) -> None:
     """An earlier attempt's codes suit only the dictionary that it had reached."""
     for stale in job.folder.glob("codes/*.safetensors") if job.ranks.leads else ():
         if folders.RUN.owns(f"codes/{stale.name}"):
             stale.unlink()
 
 
-def _encode(job: Job, dictionary: Dictionary) -> tuple[CodeFiles, CodeFiles]:
+def _encode(job: TrainingJob, dictionary: Dictionary) -> tuple[CodeFiles, CodeFiles]:
     """The codes of the training and the held-out text, written into the run."""
     l0: float = dictionary.features if dictionary.dense else dictionary.k
     if not l0:
@@ -125,11 +127,11 @@ def _encode(job: Job, dictionary: Dictionary) -> tuple[CodeFiles, CodeFiles]:
 def _report_fit(explained: float | None) -> None:
     if explained is None:
         progress.note("A transcoder predicts another site than the store's, so it has no explained variance here.")
-        return
-    progress.note(f"The SAE explains {explained:.1%} of the variance of this store's held-out tokens.")
+    else:
+        progress.note(f"The SAE explains {explained:.1%} of the variance of this store's held-out tokens.")
 
 
-def _refit(job: Job, training: CodeFiles) -> tuple[Relations, dict[str, Any]]:
+def _refit(job: TrainingJob, training: CodeFiles) -> tuple[Relations, dict[str, Any]]:
     """The relations, and what the manifest records of them."""
     settings, ranks = job.settings, job.ranks
     mine = CodeFiles(training.paths[ranks.rank :: ranks.size], training.n)
@@ -148,7 +150,7 @@ def _refit(job: Job, training: CodeFiles) -> tuple[Relations, dict[str, Any]]:
     return refit(moments, penalty, on_doubt=record).widened(kept, usage), facts
 
 
-def _save(job: Job, model: Model, codes: list[CodeFiles], facts: dict[str, Any]) -> None:
+def _save(job: TrainingJob, model: Model, codes: list[CodeFiles], facts: dict[str, Any]) -> None:
     store, written = job.store, [path for part in codes for path in part.paths]
     if (tokenizer := files.inside(store.path, vocabulary.FILE)).exists():
         written.append(job.folder / vocabulary.FILE)

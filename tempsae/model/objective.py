@@ -20,7 +20,7 @@ from tempsae.sequences.batch import Batch
 SLOTS = 8  # targets in the active set, for each source and lag
 
 
-class Terms(NamedTuple):
+class LossTerms(NamedTuple):
     """The loss's terms, before their weights."""
 
     reconstruction: Tensor
@@ -74,7 +74,7 @@ class Objective(nn.Module):
         z = values.relu() * mask[:, None]
         return indices, z, topk.Decode.apply(indices, z, self.W_dec)
 
-    def forward(self, batch: Batch, used: Tensor, share: float = 1.0) -> Terms:
+    def forward(self, batch: Batch, used: Tensor, share: float = 1.0) -> LossTerms:
         """`used` counts the used tokens of the whole step. Of the penalty on B and M, this batch bears `share`."""
         u = self.normalise(batch)
         indices, z, decoded = self.autoencode(u, batch.mask)
@@ -83,7 +83,7 @@ class Objective(nn.Module):
 
     def terms(
         self, batch: Batch, indices: Tensor, z: Tensor, squared_error: Tensor, used: Tensor, share: float
-    ) -> Terms:
+    ) -> LossTerms:
         code_l1 = z.abs().sum()
         if not self.relates:
             noise_l1 = code_l1
@@ -95,7 +95,7 @@ class Objective(nn.Module):
         per_code = used * (self.k or n) ** 0.5
         # TopK codes' weights are never negative, and the plain sum has the right slope at 0.
         sizes = (self.relations if self.k else self.relations.abs()).sum((1, 2)) * (share / n)
-        return Terms(squared_error / used, noise_l1 / per_code, sizes[1:].sum(), sizes[0], code_l1 / per_code)
+        return LossTerms(squared_error / used, noise_l1 / per_code, sizes[1:].sum(), sizes[0], code_l1 / per_code)
 
     @torch.no_grad()
     def constrain(self) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from tempsae.artifacts import capacity
 from tempsae.fit import checks
-from tempsae.fit.job import Job
+from tempsae.fit.job import TrainingJob
 from tempsae.fit.training import fit_run
 from tempsae.runs.folder import Run
 from tempsae.settings.synth import SynthSettings
@@ -40,7 +40,7 @@ def solve(settings: SynthSettings, device: torch.device, folder: Path, identity:
         np.save(array, world.codes(sequences, generator) @ world.directions)
         ArrayFile(array).write(store, overwrite=False)
         training = TrainSettings(store, latents=n, topk=min(_TOPK, n), tau=TAU, seed=settings.seed)
-        checks.check_data(job := Job(training, Store(store), settings.dim, n, identity, folder, device))
+        checks.check_data(job := TrainingJob(training, Store(store), n, identity, folder, device))
         fit_run(job)
 
     model, directions = Run(folder).model(), torch.from_numpy(world.directions).to(device)

@@ -14,7 +14,7 @@ from torch.nn.functional import embedding_bag
 from tempsae.base.ranks import Ranks
 from tempsae.kernels import adam_step, topk
 from tempsae.kernels.threads import spread
-from tempsae.model.objective import Objective, Terms
+from tempsae.model.objective import LossTerms, Objective
 from tempsae.sequences.batch import Batch
 
 
@@ -36,7 +36,7 @@ class Gradient(NamedTuple):
 
 def backward(
     model: Objective, batch: Batch, used: Tensor, share: float, weights: tuple[float, float, float]
-) -> tuple[Terms, Gradient, Gradient]:
+) -> tuple[LossTerms, Gradient, Gradient]:
     """The loss's terms, and the gradients of W_enc and W_dec. The other parameters get theirs as `grad`."""
     with torch.no_grad():
         u = torch.empty(batch.activations.shape)

@@ -21,7 +21,7 @@ from tempsae.base.errors import TempsaeError
 from tempsae.base.ranks import Ranks
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
-from tempsae.model.objective import Terms
+from tempsae.model.objective import LossTerms
 from tempsae.runs.folder import CHECKPOINT, LOG, read_log
 from tempsae.store.reader import Store
 
@@ -70,7 +70,7 @@ class _Journal:
 
     def log(self, step: int, arrived: Callable[[], dict[str, np.ndarray]]) -> None:
         figures, plan = arrived(), self.plan
-        terms = Terms(*torch.from_numpy(figures["terms"]))
+        terms = LossTerms(*torch.from_numpy(figures["terms"]))
         loss = float(terms.total(*plan.weights))
         self._require_finite(math.isfinite(loss), step)
         entry = {"step": step, "tokens": step * plan.batch_size, "loss": loss}

@@ -12,7 +12,7 @@ from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.recycling import recycle, retire_copies
 from tempsae.fit.joint.sample import Sample
-from tempsae.model.objective import Objective, Terms
+from tempsae.model.objective import LossTerms, Objective
 from tempsae.sequences.batch import Batch
 
 _SAMPLE_TOKENS = 16_384
@@ -57,13 +57,13 @@ class Trainer:
         wait = self.plan.latents / (self.plan.topk or self.plan.latents)
         return self._idle * self.plan.batch_size >= _DEAD_AFTER * wait
 
-    def run(self) -> Iterator[Terms]:
+    def run(self) -> Iterator[LossTerms]:
         """Take the remaining steps, yielding this rank's share of the loss terms after each."""
         for batch in self._loader.batches(self.step):
             self._maintain()
             yield self.take_step(batch)
 
-    def take_step(self, batch: Batch) -> Terms:
+    def take_step(self, batch: Batch) -> LossTerms:
         """One update. It never waits for the device."""
         for group in self._adam.param_groups:
             group["lr"] = group["peak"] * self.plan.rate(self.step)
@@ -72,9 +72,9 @@ class Trainer:
         terms = (self._update if self.plan.topk and used.is_cpu else self._update_plain)(batch, used)
         self._idle.add_(1).mul_(self.model.b_enc.grad == 0)
         self.step += 1
-        return Terms(*(term.detach() for term in terms))
+        return LossTerms(*(term.detach() for term in terms))
 
-    def _update(self, batch: Batch, used: Tensor) -> Terms:
+    def _update(self, batch: Batch, used: Tensor) -> LossTerms:
         model, adam, ranks = self.model, self._adam, self._ranks
         terms, encoder, decoder = fused.backward(model, batch, used, 1 / ranks.size, self.plan.weights)
         for weight, gradient, unit in ((model.W_dec, decoder, True), (model.W_enc, encoder, False)):
@@ -84,7 +84,7 @@ class Trainer:
         model.constrain_relations()
         return terms
 
-    def _update_plain(self, batch: Batch, used: Tensor) -> Terms:
+    def _update_plain(self, batch: Batch, used: Tensor) -> LossTerms:
         model = self.model
         terms = model(batch, used, 1 / self._ranks.size)
         terms.total(*self.plan.weights).backward(inputs=self._trained)
