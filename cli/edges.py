@@ -125,8 +125,10 @@ def finding_notes(edges: list[Edge]) -> Iterator[str]:
     yield from (f"{finding}: {meaning}" for finding, meaning in FINDINGS.items() if finding in found)
     if authors := label_authors(edges):
         yield authors
-    if any(edge.needs_retest for edge in edges):
+    if any(set(edge.needs_retest) - {"compare"} for edge in edges):
         yield "retest: An earlier release gave this result by a faulty test. It needs a new test."
+    if any("compare" in edge.needs_retest for edge in edges):
+        yield "Some counterparts in other runs are outdated. Run `compare` again."
 
 
 def edge_table(edges: list[Edge], width: int) -> Table:

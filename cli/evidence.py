@@ -50,7 +50,9 @@ def counterpart_lines(edge: Edge) -> Iterator[Text]:
             parts.append(f"{one.key} has {one.strength_ratio:.0%} of its strength and a lift of {figure(one.lift)}")
         if one.verdict:
             parts.append(f"causal test: {one.verdict}")
-        yield text(f"{one.run}: {'; '.join(parts)}", "dim" if one.recurs else "yellow")
+        if one.outdated:
+            parts.insert(0, "outdated, so run `compare` again")
+        yield text(f"{one.run}: {'; '.join(parts)}", "dim" if one.recurs and not one.outdated else "yellow")
 
 
 def test_lines(test: CausalTest, width: int, coloured: bool) -> Iterator[Text]:

@@ -98,8 +98,11 @@ def test_every_released_name_and_json_key_stands():
 
 
 def test_reading_a_run_writes_nothing_to_it(text_run, tmp_path):
-    before = sorted(text_run.rglob("*"))
+    def state():
+        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in text_run.rglob("*")}
+
+    before = state()
     tempsae.info(text_run)
     tempsae.report(text_run, out=tmp_path / "report.html")
     assert tempsae.export(text_run, out=tmp_path, format="csv").path.read_text().count("\ndelayed") > 20
-    assert sorted(text_run.rglob("*")) == before
+    assert state() == before

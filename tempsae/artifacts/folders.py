@@ -63,7 +63,7 @@ RUN = Kind(
     r"|(evidence|features|work)/[\w-]+\.(json|damaged|safetensors)"
     r"|(format-1/)?(selections/[^/]+/)?((selection|edges|features|probe|eval|intervene(-[\w-]+)?)\.json"
     r"|aggB\.safetensors|report\.html)",
-    version=2,
+    version=3,
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")
 ATTRIBUTION = Kind(

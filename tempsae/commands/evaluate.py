@@ -84,6 +84,8 @@ def evaluate(settings: EvalSettings) -> EvalResult:
         raise InputError(f"{run.path} is a circuit, whose edges `intervene` tests. `eval` takes one of its runs.")
     if run.planted:
         raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
+    if run.manifest.documents == 1:
+        raise InputError(f"{run.path} has one document, so none is held out. Extract several, and train again.")
     run_scores.require_room(run, device)
     links = selection.selected(graph, settings.name)
     chosen = selection.shown(graph, settings.name)

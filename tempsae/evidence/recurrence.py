@@ -13,6 +13,7 @@ from tempsae.graph import matching
 from tempsae.graph.edge import Counterpart, Recurrence
 from tempsae.graph.keys import Key, Link
 from tempsae.graph.matching import SAME_EDGE, SAME_FEATURE, Matches, Strengths
+from tempsae.runs import compared
 from tempsae.runs.folder import Run, warn_of_equal_weights
 from tempsae.runs.graph import Graph
 from tempsae.runs.tables import Values
@@ -35,11 +36,13 @@ def add_recurrence(graph: Graph, links: Sequence[Link], others: Sequence[Run], s
         totals.append(_totals(str(other.path), matched, links, found))
     progress.step("Comparing", len(others), len(others))
 
+    for other in others:
+        other.require_unchanged()
     rows = [
         {"recurs": sum(one.recurs for one in row), "compared_runs": len(others), "counterparts": row}
         for row in zip(*columns, strict=True)
     ]
-    made_with = {"against": [other.identity for other in others], "matched": "by activations"}
+    made_with = compared.places(graph.run, others)
     graph.table("recurrence").add(made_with, dict(zip(graph.keys(links), rows, strict=True)), overwrite=True)
     graph.table("figures", "work").add(made_with, {f"{selection} against": {"against": totals}}, overwrite=True)
     return totals

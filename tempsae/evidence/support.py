@@ -12,7 +12,7 @@ from scipy.special import gammaincc, stdtr
 from scipy.stats import false_discovery_control
 
 from tempsae.evidence.counts import known
-from tempsae.graph.edge import GroupCounts
+from tempsae.graph.edge import TOO_LITTLE, GroupCounts
 from tempsae.graph.general import NEAR_DUPLICATE
 from tempsae.graph.keys import Link
 from tempsae.graph.occurrences import FEWEST_DOCUMENTS, USEFUL_LIFT, Tallies, ratio, tally
@@ -26,7 +26,11 @@ CANCELLING = 0.3  # the two vectors' cosine, as a share of the strength and agai
 GENERAL_DOCUMENTS, GENERAL_PHRASE_SHARE, GENERAL_LIFT = 10, 0.5, 2.0
 MOST_GROUPS = 30
 
-DENSE = {"supported": False, "doubts": ["Not enough evidence: dense features are never off, so none can be counted."]}
+DENSE = {
+    "supported": False,
+    "finding": TOO_LITTLE,
+    "doubts": ["Not enough evidence: dense features are never off, so none can be counted."],
+}
 
 
 def support(
@@ -39,9 +43,11 @@ def support(
     phrase_shares = known(ratio(found.commonest_phrase, occurrences * has_tokens))
     for at, (edge, lift, phrase) in enumerate(zip(edges, known(lifts), phrase_shares, strict=True)):
         documents, repeats = int(found.documents[at]), int(found.repeats[at])
-        against = list(_too_little(edge, found, at))
-        if not against:
-            against = [*_objections(edge, lift or 0.0, weighted[at], p_values[at]), *_leaks(edge, overlaps[at])]
+        against = lacking = list(_too_little(edge, found, at))
+        if not lacking:
+            objections = list(_objections(edge, lift or 0.0, weighted[at]))
+            lacking = [] if objections else list(_too_uncertain(edge, p_values[at]))
+            against = [*objections, *lacking, *_leaks(edge, overlaps[at])]
         caveats = []
         if repeats > occurrences[at]:
             caveats.append(f"{repeats / (repeats + occurrences[at]):.0%} of its occurrences are in repeated passages.")
@@ -57,6 +63,7 @@ def support(
             "why_not_general": narrow,
             "supported": not against,
             "doubts": against + caveats,
+            **({"finding": TOO_LITTLE} if lacking else {}),
         }
 
 
@@ -82,13 +89,16 @@ def _too_little(edge: Link, found: Tallies, at: int) -> Iterator[str]:
         yield f"Not enough evidence: both features fire in {count} of the held-out documents, repeats aside."
 
 
-def _objections(edge: Link, lift: float, weighted: float, p_value: float) -> Iterator[str]:
+def _objections(edge: Link, lift: float, weighted: float) -> Iterator[str]:
     """`lift` counts firings, and `weighted` weighs them by activation."""
     if edge.sign > 0 and (lift <= 1 or weighted < USEFUL_LIFT):
         yield f"Within documents, the target is only {lift:.2g} times as likely after the source: it may be a topic."
     elif edge.sign < 0 and (lift >= 1 or weighted > 1 / USEFUL_LIFT):
         yield f"The weight is negative, yet the target is {lift:.3g} times as likely after the source."
-    elif p_value > FALSE_DISCOVERIES:
+
+
+def _too_uncertain(edge: Link, p_value: float) -> Iterator[str]:
+    if p_value > FALSE_DISCOVERIES:
         yield f"Not enough evidence that it changes the target's activation by a factor of {_useful(edge):g}."
 
 

@@ -13,12 +13,13 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 MODES: tuple[Mode, ...] = ("patch", "ablate", "steer")  # the most telling first
 
 CARRIED, WRITTEN, OF_THE_TEXT = "model carries it", "model writes it", "text regularity"
+TOO_LITTLE = "not enough evidence"
 FINDINGS = {
     CARRIED: "With the text fixed, removing the source in the model changes the target.",
     WRITTEN: "Editing the source changes the tokens that the model writes, and so the target.",
     OF_THE_TEXT: "It holds in held-out text, as it may under random weights. No test shows that the model carries it.",
     "not supported": "Held-out text does not bear it out.",
-    "not enough evidence": "Held-out text has too little of it to judge.",
+    TOO_LITTLE: "Held-out text has too little of it to judge.",
     "predicted": "Gradients on training text predict it. `intervene` tests it by ablation on held-out text.",
     "not confirmed": "The training text suggests it, and a causal test on held-out text does not confirm it.",
     "untested": "It is a regularity of the training text. `eval` tests it on other text, and `intervene` in the model.",
@@ -65,6 +66,7 @@ class Recurrence:
     instantaneous_by_chance: float | None = None
     delayed_supported: int | None = None  # whose counterparts hold in that run's held-out text, with a weight or not
     instantaneous_supported: int | None = None
+    outdated: bool = False  # as a counterpart's
 
 
 @dataclass
@@ -90,6 +92,7 @@ class Counterpart:
     supported: bool | None = None
     context_share: float | None = None
     verdict: Verdict | None = None
+    outdated: bool = False  # that run has been replaced since, or an earlier release may have misjudged it
 
 
 @dataclass
@@ -180,8 +183,8 @@ class Edge(CausalTest, NamedEnds):
     # From `intervene`.
     tests: dict[str, CausalTest] = field(default_factory=dict)
     # From them all.
-    needs_retest: list[str] = field(default_factory=list)  # "eval", or modes, whose stored results are not sound
-    finding: str = ""  # a key of FINDINGS
+    needs_retest: list[str] = field(default_factory=list)  # "eval", "compare" or modes, whose results are not sound
+    finding: str = ""  # a key of FINDINGS. A table may give TOO_LITTLE, which no other field tells
     extra: dict[str, Any] = field(default_factory=dict)  # the columns of any other table
 
     def __post_init__(self) -> None:
@@ -189,8 +192,14 @@ class Edge(CausalTest, NamedEnds):
             self.lag_low = self.lag_high = self.lag
         self.tests = {mode: self.tests[mode] for mode in MODES if mode in self.tests}
         if self.tests:
-            vars(self).update(vars(self.tests[min(self.tests, key=self.needs_retest.__contains__)]))
+            sound = [mode for mode in self.tests if mode not in self.needs_retest]
+            self.adopt_test((sound or list(self.tests))[0])
         self.finding = self._finding()
+
+    def adopt_test(self, mode: str) -> None:
+        """Make that mode's test the edge's own."""
+        for one in fields(CausalTest):
+            setattr(self, one.name, getattr(self.tests[mode], one.name))
 
     def _finding(self) -> str:
         for mode, test in self.tests.items():
@@ -204,8 +213,7 @@ class Edge(CausalTest, NamedEnds):
             return "untested"
         if self.supported:
             return OF_THE_TEXT
-        too_little = self.doubts and self.doubts[0].startswith("Not enough evidence")
-        return "not enough evidence" if too_little else "not supported"
+        return TOO_LITTLE if self.finding == TOO_LITTLE else "not supported"
 
     @property
     def lags(self) -> str:

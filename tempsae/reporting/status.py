@@ -26,7 +26,7 @@ def describe_run(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:
     named = {name: states(graph, name) for name in graph.selections() if name}
     if verify:
         _require_whole(graph)
-    manifest, lag = msgspec.to_builtins(run.manifest), run.relations.edges.lag
+    manifest, lag = msgspec.to_builtins(run.manifest) | {"doubts": graph.doubts}, run.relations.edges.lag
     details = {key: manifest[key] for key in _SHOWN.split() if manifest.get(key)}
     details["entries"] = {"B": int((lag > 0).sum()), "M": int((lag == 0).sum())}
     return True, {

@@ -8,7 +8,8 @@ work/NAME.json            any other table: figures of the whole run, and measure
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -20,6 +21,7 @@ from tempsae.base.errors import InputError, TempsaeError
 from tempsae.graph.edge import COLUMNS, MODES, Edge
 from tempsae.graph.features import BY_A_MODEL, FeatureCard
 from tempsae.graph.keys import Link
+from tempsae.runs import integrity
 from tempsae.runs.circuit import open_run
 from tempsae.runs.folder import Run
 from tempsae.runs.results import ResultFiles
@@ -27,6 +29,7 @@ from tempsae.runs.tables import Row, Table, Values, plain
 from tempsae.settings.base import Location, suggestion
 
 PASSAGES = 5  # shown of each edge, from each text that was probed
+Folder = Literal["evidence", "features", "work"]
 State = Literal["current", "partial", "outdated", "missing"]
 
 
@@ -58,7 +61,11 @@ class Graph:
         return f"selections/{name}/" if name else ""
 
     def selection(self, name: str | None) -> Selection | None:
-        return self.files.read(f"{self.folder(name)}selection.json", Selection)
+        def check(selection: Selection) -> None:
+            for key in selection.keys:
+                integrity.check_key(self.nodes, key)
+
+        return self.files.read(f"{self.folder(name)}selection.json", Selection, check)
 
     def selections(self) -> dict[str | None, Selection]:
         names = [None, *(file.split("/")[1] for file in self.files.names("selections/*/selection.json"))]
@@ -90,12 +97,17 @@ class Graph:
 
     # Tables.
 
-    def table(self, name: str, folder: Literal["evidence", "features", "work"] = "evidence") -> Table:
-        return Table(self.files, f"{folder}/{name}.json")
+    def table(self, name: str, folder: Folder = "evidence") -> Table:
+        return Table(self.files, f"{folder}/{name}.json", partial(integrity.check_row, self.nodes, folder, name))
 
-    def tables(self, folder: str = "evidence") -> dict[str, Table]:
-        names = self.files.names(f"{folder}/*.json")
-        return {name.removeprefix(f"{folder}/").removesuffix(".json"): Table(self.files, name) for name in names}
+    def tables(self, folder: Folder = "evidence") -> dict[str, Table]:
+        names = (Path(file).stem for file in self.files.names(f"{folder}/*.json"))
+        return {name: self.table(name, folder) for name in names}
+
+    @property
+    def doubts(self) -> list[str]:
+        """About the run as a whole."""
+        return self.run.manifest.doubts + [row["doubt"] for row in self.table("doubts", "work").latest().values()]
 
     def fill(
         self, table: str, links: Sequence[Link], settings: Values, compute: Callable[[list[Link]], Iterable[Any]]
@@ -237,7 +249,7 @@ def _passages(table: Table) -> dict[str, Values]:
     for row in reversed(table.rows):
         shown = found.setdefault(row.key, [])
         for example in row.values["examples"]:
-            texts = seen.setdefault((row.key, example["origin"], str(row.made_with.get("data"))), set())
+            texts = seen.setdefault((row.key, example.get("origin", ""), str(row.made_with.get("data"))), set())
             if len(texts) < PASSAGES and example["text"] not in texts:
                 texts.add(example["text"])
                 shown.append(example)

@@ -16,6 +16,7 @@ from tempsae.artifacts import files, folders
 from tempsae.base import progress
 from tempsae.base.errors import InputError
 from tempsae.runs import migrations
+from tempsae.runs.compared import ComparedRuns
 from tempsae.runs.folder import Run
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class ResultFiles:
         self._run = run
         self._read: dict[str, Any] = {}
         self.damaged: list[Path] = []
+        self.compared = ComparedRuns(run)
 
     @cached_property
     def _migrated(self) -> dict[str, Any]:
@@ -41,18 +43,20 @@ class ResultFiles:
         stored = {path.relative_to(self._run.path).as_posix() for path in self._run.path.glob(pattern)}
         return sorted(stored | {name for name in self._migrated if Path("/", name).match(f"/{pattern}")})
 
-    def read(self, name: str, kind: type[T]) -> T | None:
+    def read(self, name: str, kind: type[T], check: Callable[[T], None]) -> T | None:
+        """`check` raises an InputError if the content is damaged."""
         if name not in self._read:
-            path = files.inside(self._run.path, name)
+            path, content = files.inside(self._run.path, name), None
             try:
                 if name in self._migrated:
-                    self._read[name] = files.as_record(self._migrated[name], kind, path)
-                else:
-                    self._read[name] = files.read_record(path, kind) if path.exists() else None
+                    check(content := files.as_record(self._migrated[name], kind, path))
+                elif path.exists():
+                    check(content := files.read_record(path, kind))
             except InputError:
                 self._pass_over(path)
-                self._read[name] = None
+                content = None
             self._run.require_unchanged()
+            self._read[name] = content
         return self._read[name]
 
     def require_writable(self) -> None:
@@ -77,8 +81,8 @@ class ResultFiles:
             yield path
             self._read.pop(name, None)
 
-    def update(self, name: str, kind: type[T], change: Callable[[T | None], T]) -> None:
+    def update(self, name: str, kind: type[T], check: Callable[[T], None], change: Callable[[T | None], T]) -> None:
         with self.writing(name) as path:
-            if (stored := self.read(name, kind)) is None and path.exists():
+            if (stored := self.read(name, kind, check)) is None and path.exists():
                 path.replace(path.with_suffix(".damaged"))
             files.write_bytes(path, files.to_json(change(stored)).encode())

@@ -24,15 +24,20 @@ class Row(Struct):
 
 
 class Table:
-    def __init__(self, results: ResultFiles, file: str) -> None:
-        self._results, self._file = results, file
+    def __init__(self, results: ResultFiles, file: str, check: Callable[[Row], None]) -> None:
+        """`check` raises an InputError for a stored row that tempsae cannot have written."""
+        self._results, self._file, self._check_row = results, file, check
+
+    def _check(self, rows: list[Row]) -> None:
+        for row in rows:
+            self._check_row(row)
 
     @property
     def rows(self) -> list[Row]:
-        return self._results.read(self._file, list[Row]) or []
+        return self._results.read(self._file, list[Row], self._check) or []
 
     def latest(self) -> dict[str, Values]:
-        return {row.key: row.values for row in self.rows}
+        return {row.key: self._results.compared.marked(row.made_with, row.values) for row in self.rows}
 
     def made_with(self, settings: Values) -> dict[str, Values]:
         settings = plain(settings)
@@ -55,7 +60,7 @@ class Table:
 
         latest = {row.key: row for row in self.rows}
         if any(latest.get(row.key) != row for row in new):
-            self._results.update(self._file, list[Row], merged)
+            self._results.update(self._file, list[Row], self._check, merged)
 
     def fill(
         self, keys: Iterable[str], settings: Values, compute: Callable[[list[str]], Mapping[str, Any]]

@@ -1,4 +1,4 @@
-"""What earlier releases stored opens whole. Both sets of fixtures were made by the released code."""
+"""What earlier releases stored opens whole. All the fixtures were made by the released code."""
 
 import json
 import os
@@ -41,6 +41,8 @@ def within(stored, shown):
     """Whether all that was stored is shown, beside whatever has been added."""
     if isinstance(stored, dict):
         return all(within(value, shown[name]) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(shown) and all(map(within, stored, shown))
     return stored == shown
 
 
@@ -79,7 +81,7 @@ def test_every_saved_result_is_shown_before_and_after_the_first_write(old, monke
     assert sorted(Path("run").rglob("*")) == before
     edges = tempsae.show("run").edges
     tempsae.aggregate("run", edge="2:3:2", name="new")
-    assert tempsae.info("run", verify=True).format_version == 2 and tempsae.show("run").edges == edges
+    assert tempsae.info("run", verify=True).format_version == 3 and tempsae.show("run").edges == edges
     assert Path("run/format-1/eval.json").exists() and not Path("run/eval.json").exists()
     check_whole(stored)
 

@@ -1,22 +1,17 @@
-"""Reading what older releases stored. No other module knows of an older format.
+"""Format 1 kept each command's last result as one file, about one selection. Those become selections and tables.
 
-Format 1 kept each command's last result as one file, about one selection. Format 2 keeps selections and tables.
-An old run is converted in memory when it is read, so a read-only one opens too. The first write saves the conversion,
-and moves the old files into `format-1/`.
-
-Causal tests of format 1 had no least effect, and most ran on windows cut from their sequence. Its held-out tests let
-negative edges pass on noise. Those results are kept, and marked as needing a new test. The measurements of a paused
-test came from the same windows, so that test starts again.
+Its causal tests had no least effect, and most ran on windows cut from their sequence. Its held-out tests let negative
+edges pass on noise. Those results are kept, and marked as needing a new test. The measurements of a paused test came
+from the same windows, so that test starts again.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from tempsae.artifacts import files, folders
+from tempsae.artifacts import files
 from tempsae.base.errors import InputError
 from tempsae.graph.edge import CausalTest, Edge
 from tempsae.graph.keys import lags_name
@@ -34,28 +29,20 @@ _OF_SELECTION = "split_half_overlap split_half_overlap_m shuffled_max_strength w
 _STEMS = ("features", "edges", "probe", "eval", "intervene", "intervene-ablate", "intervene-patch", "intervene-pairs")
 
 
-def results(run: Run, pass_over: Callable[[Path], None]) -> dict[str, Any]:
-    """The content of each file that the run would have in today's format. Empty if it has that format."""
-    if folders.read_header(run.path, folders.RUN).format_version > 1:
-        return {}
-    converted = _Converted()
+def converted(run: Run, pass_over: Callable[[Path], None]) -> dict[str, Any]:
+    """The content of each file that the run would have in format 2."""
+    found = _Converted()
     for path in _old_files(run, *_STEMS):
         try:
             record = files.read_record(path, dict)
             if record["run"] == run.identity:
-                converted.add(path.relative_to(run.path), record)
+                found.add(path.relative_to(run.path), record)
         except (InputError, KeyError, TypeError):
             pass_over(path)
-    return dict(converted.files)
+    return dict(found.files)
 
 
-def upgrade(run: Run, converted: dict[str, Any]) -> None:
-    """Save the conversion, unless another process has. Call it holding the lock. A kill at any point loses nothing."""
-    if folders.read_header(run.path, folders.RUN).format_version == 1:
-        for name, content in converted.items():
-            files.write_json(files.inside(run.path, name), content)
-        manifest = json.loads((run.path / folders.RUN.manifest).read_bytes())
-        files.write_json(run.path / folders.RUN.manifest, manifest | {"format_version": folders.RUN.version})
+def set_aside(run: Run) -> None:
     for path in _old_files(run, *_STEMS, "intervene-unfinished-*"):
         kept = run.path / "format-1" / path.relative_to(run.path)
         kept.parent.mkdir(parents=True, exist_ok=True)
