@@ -1,6 +1,7 @@
 // The page's frame, which is drawn from the address.
 
 const LISTS = ["edges", "graph", "features"];
+const SHEETS = { summary: summarySheet, heads: headsSheet, evaluation: evaluationSheet, training: trainingSheet };
 const NARROW = matchMedia("(max-width: 1000px)"); // as in narrow.css
 let panelOf; // what the side panel shows
 
@@ -24,6 +25,8 @@ function withoutRows() {
 function drawList() {
   const features = place.view === "features";
   listed = features ? sorted(filteredFeatures()) : place.view === "graph" ? filteredEdges() : sorted(filteredEdges());
+  if (foldsFamilies()) listed = families(listed).flat();
+  drawKey();
   const total = features ? counted(FEATURES.length, "live feature") : counted(selection.edges.length, "edge");
   fill(byId("count"), `${whole(listed.length)} of ${total}`);
   for (const view of LISTS) fill(byId(view));
@@ -50,14 +53,24 @@ function reveal(item, far) {
     drawList();
     far = true;
   }
+  if (place.edge && item?.family != null) setFamily(familyKey(item), true);
   const own = item && document.querySelector(selector);
   for (const element of document.querySelectorAll('#browser [aria-current="true"]')) element.removeAttribute("aria-current");
   own?.setAttribute("aria-current", "true");
   for (const row of document.querySelectorAll('#browser tr[tabindex="0"]')) row.tabIndex = -1;
-  (own ?? document.querySelector("#browser tbody tr"))?.setAttribute("tabindex", 0);
+  (own && !own.hidden ? own : document.querySelector("#browser tbody tr:not(.family, [hidden])"))?.setAttribute("tabindex", 0);
   // On a narrow screen the page itself scrolls, and must not take away a control that is in use.
   if (!(place.edge || place.feature) || (NARROW.matches && byId("filters").contains(document.activeElement))) return;
   own?.scrollIntoView({ block: NARROW.matches ? "start" : far ? "center" : "nearest", inline: "nearest" });
+}
+
+/** The list never hides what is open. If that has just been opened the filters give way, and otherwise it closes. */
+function keepInList(opened) {
+  const features = place.view === "features";
+  const item = LISTS.includes(place.view) && (features ? place.feature : place.edge) && subject();
+  if (!item || (features ? filteredFeatures() : filteredEdges()).includes(item)) return;
+  place = { ...place, ...(opened ? FILTERS : { edge: "", feature: "" }) };
+  history.replaceState(history.state, "", hashOf(place));
 }
 
 function show() {
@@ -67,18 +80,19 @@ function show() {
   if (!changed(...Object.keys(place))) return;
   gesture = null;
   selection = selectionNamed(place.selection) ?? DATA.selections[0];
+  keepInList(changed("edge", "feature", "view", "selection"));
   if (changed("selection")) drawHeader();
+  document.body.classList.toggle("summarised", place.view === "summary");
   for (const view of VIEWS) byId(view).hidden = view !== place.view;
   for (const tab of document.querySelectorAll("[data-view]")) tab.setAttribute("aria-current", tab.dataset.view === place.view);
   byId("explorer").hidden = !LISTS.includes(place.view);
   document.body.classList.toggle("open", LISTS.includes(place.view) && Boolean(place.edge || place.feature));
-  if (place.view === "evaluation") return fill(byId("evaluation"), evaluationSheet());
-  if (place.view === "training" || place.view === "heads") {
+  if (place.view in SHEETS) {
     const focused = document.activeElement.id;
-    fill(byId(place.view), place.view === "heads" ? headsSheet() : trainingSheet());
+    fill(byId(place.view), SHEETS[place.view]());
     return byId(focused)?.focus();
   }
-  const redrawn = changed("view", "selection", "search", "kind", "lag", "evidence", "sort", "top");
+  const redrawn = changed("view", "selection", ...Object.keys(FILTERS), "sort", "top");
   byId("detail").hidden = false; // the graph is fitted to the room beside it
   if (redrawn) {
     showFilters();
@@ -95,6 +109,7 @@ function aboutRun() {
   const options = selection.options ?? {};
   const ids = (list) => list.map((id) => `#${id}`).join(", ");
   return [
+    `folder ${DATA.name}`,
     DATA.site ?? `an array of width ${shape.width}`,
     counted(shape.features, "feature") + (CIRCUIT ? "" : ` (${shape.k ? `top ${shape.k}` : shape.activation})`),
     `lags to ${shape.tau}`,
@@ -122,13 +137,15 @@ function drawHeader() {
   fill(byId("about"), literal(aboutRun().filter(Boolean).join(" · ")));
   const judged = selection.edges.filter((edge) => isDelayed(edge) && edge.supported != null);
   const figures = [
-    CIRCUIT && [`edges into ${counted(DATA.targets, "target")}`, whole(DATA.entries)],
+    DATA.context?.explained != null && ["of the gain from context explained", share(DATA.context.explained)],
+    CIRCUIT && ["edges listed", outOf(selection.edges.length, DATA.entries)],
     !CIRCUIT && DATA.quality.explained_variance != null && ["variance explained", percent(DATA.quality.explained_variance)],
     selection.eval && ["R² of B, refitted without M", fixed(selection.eval.r2)],
     judged.length > 0 && ["delayed edges hold in the text", outOf(judged.filter((edge) => edge.supported).length, judged.length)],
     ...modesRun().slice(0, 2).map((mode) => [`pass ${mode}`, modeTotals(mode)[1]]),
   ];
-  fill(byId("headline"), figures.filter(Boolean).map(([term, value]) => html("div", html("dt", term), html("dd", value))));
+  const explained = (term) => html("button.term", { onclick: () => go({ view: "evaluation" }) }, term);
+  fill(byId("headline"), figures.filter(Boolean).map(([term, value]) => html("div", html("dt", explained(term)), html("dd", value))));
 }
 
 /** A browser may refuse storage to a local file, and then the choice lasts until the page is left. */
@@ -150,7 +167,7 @@ function start() {
     go({ selection: target.value, ...(!kept && { edge: "" }) });
   });
   for (const tab of document.querySelectorAll("[data-view]")) {
-    tab.hidden = !hasView(tab.dataset.view) || (tab.dataset.view === "heads" && !carriedByHead().length);
+    tab.hidden = !hasView(tab.dataset.view) || (tab.dataset.view === "heads" && !knownEdges().some((edge) => headsOf(edge).length));
     tab.addEventListener("click", () => go({ view: tab.dataset.view, ...(NARROW.matches && { edge: "" }) }));
   }
   byId("theme").addEventListener("click", () => {

@@ -1,9 +1,9 @@
 // Bars of weight by lag, and lines of training curves.
 
-function gridLines(values, y, left, right) {
+function gridLines(values, y, left, right, format = number) {
   return values.map((value) => [
     svg("line.grid", { x1: left, x2: right, y1: y(value), y2: y(value) }),
-    svg("text.end", { x: left - 6, y: y(value) + 4 }, number(value)),
+    svg("text.end", { x: left - 6, y: y(value) + 4 }, format(value)),
   ]);
 }
 

@@ -13,6 +13,7 @@ from tempsae.graph.general import NEAR_DUPLICATE
 from tempsae.graph.keys import Link
 from tempsae.graph.ranking import by_lag
 from tempsae.lm.site import HOOKS
+from tempsae.model.relations import Relations
 from tempsae.reporting.status import gaps
 from tempsae.runs.circuit import Circuit
 from tempsae.runs.folder import Run
@@ -27,7 +28,8 @@ _EXPLANATION = ("explanation", "explainer", "explanation_score", "rule_score", "
 def unfinished(name: str) -> dict[str, Any]:
     gap = {"step": "train", "state": "unfinished", "what": "edges"}
     selection = {"name": "", "edges": [], "missing": [gap]}
-    return {"name": name, "finished": False, "selections": [selection], "features": {}, "doubts": [], "findings": {}}
+    nothing: dict[str, Any] = {"features": {}, "doubts": [], "findings": {}}
+    return {"name": name, "title": f"The training of {name}", "finished": False, "selections": [selection], **nothing}
 
 
 def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
@@ -44,6 +46,7 @@ def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
     }
     return {
         "name": name,
+        "title": _title(run, name),
         "finished": True,
         "site": _sites(run),
         "shape": {key: getattr(manifest, key) for key in ("features", "width", "tau", "activation", "k", "relations")},
@@ -63,6 +66,14 @@ def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
     }
 
 
+def _title(run: Run, name: str) -> str:
+    if run.site is None:
+        return f"How the features of {name} connect"
+    *earlier, last = [str(block.site.layer) for block in run.manifest.blocks] or [str(run.site.layer)]
+    where = f"across blocks {', '.join(earlier)} and {last}" if earlier else f"at block {last}"
+    return f"How the features of {Path(run.site.model).name} connect {where}"
+
+
 def _sites(run: Run) -> str | None:
     if run.site is None:
         return None
@@ -71,7 +82,10 @@ def _sites(run: Run) -> str | None:
 
 
 def _of_circuit(circuit: Circuit) -> dict[str, Any]:
-    blocks = [{"layer": layer, "features": block.features} for layer, block in circuit.blocks.items()]
+    blocks = [
+        {"layer": layer, "features": block.features, "quality": block.quality}
+        for layer, block in circuit.blocks.items()
+    ]
     return {"blocks": blocks, "targets": len(circuit.targets), "entries": len(circuit.weights.edges)}
 
 
@@ -88,7 +102,8 @@ def _selection(graph: Graph, name: str | None) -> dict[str, Any]:
     selection, figures = shown(graph, name), graph.table("figures", "work").latest()
     scores = None
     if "scores" in figures:
-        scores = figures["scores"] | figures.get("splicing", {}) | figures.get(selection.identity, {})
+        scores = figures["scores"] | figures.get("splicing", {}) | figures.get("splicing sample", {})
+        scores |= figures.get(selection.identity, {})
     against = figures.get(f"{selection.identity} against", {}).get("against", [])
     names = short_names([Path(other["run"]) for other in against])
     return {
@@ -124,6 +139,13 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
+def _degrees(relations: Relations) -> tuple[np.ndarray, np.ndarray]:
+    """For each node, how many others have an edge into it, and into how many others it has one."""
+    entries, n = relations.edges, relations.n
+    pairs = np.unique((entries.target.astype(np.int64) * n + entries.source)[entries.source != entries.target])
+    return np.bincount(pairs // n, minlength=n), np.bincount(pairs % n, minlength=n)
+
+
 def _features(graph: Graph, listed: set[int]) -> dict[str, dict[str, Any]]:
     """Every live feature, and any other that the page could name."""
     relations, name = graph.run.relations, graph.nodes.name
@@ -131,6 +153,7 @@ def _features(graph: Graph, listed: set[int]) -> dict[str, dict[str, Any]]:
     share = min(1.0, FULL / max(1, len(live)))
     near = graph.run.neighbours(sorted(live - listed), max(1, round(NEIGHBOURS * share)))
     near |= graph.run.neighbours(sorted(listed), NEIGHBOURS)
+    sources, targets = _degrees(relations)
 
     def brief(link: Link) -> tuple[str | float, ...]:
         lags = () if link.share is None else (link.lag_low, link.lag_high)
@@ -154,6 +177,8 @@ def _features(graph: Graph, listed: set[int]) -> dict[str, dict[str, Any]]:
             "promotes": card.promotes,
             "contexts": [(one.text, one.span, _rounded(one.activation), one.below_threshold) for one in contexts],
             "neighbours": list(map(brief, near.get(node, ()))),
+            "sources": int(sources[node]),
+            "targets": int(targets[node]),
             "unexplained": {layer: _rounded(rest) for layer, rest in card.unexplained.items()} or None,
         }
         features[name(node)] = {column: value for column, value in known.items() if value is not None}

@@ -34,15 +34,15 @@ function edgeDetail(edge) {
   const when = edge.lag ? `${lagsOf(edge)} token${edge.lag_high > 1 ? "s" : ""} later` : "at the same token";
   const examples = edge.examples.map((one) => {
     const target = one.target_activation ? number(one.target_activation) : "the target is absent";
-    return quotation(one.text, rolesOf(one), `${number(one.source_activation)} → ${target}`, one.below_threshold, one.origin);
+    return quotation(one.text, rolesOf(one), `activations: ${number(one.source_activation)} ${isOfM(edge) ? "and" : "→"} ${target}`, one.below_threshold, one.origin);
   });
   return [
     kicker(`${edge.weight < 0 ? "negative " : ""}${edge.kind} edge ${edge.rank} · ${when}`),
-    html("h2", featureButton(edge.source, "source"), html("span.quiet", edge.weight < 0 ? "⊣" : "→"), featureButton(edge.target, "target")),
+    html("h2", featureButton(edge.source, "source"), html("span.quiet", joiner(edge)), featureButton(edge.target, "target")),
     standing(edge),
     evidenceFacts(edge),
     causalPart(edge),
-    part("Weight by lag", lagChart(edge)),
+    part("Weight by lag", lagChart(edge), html("p.quiet.small", "The pair's weight at each distance in tokens. The edge's own lags are darker.")),
     part("In context", examples.length ? html("ol.passages", examples) : withoutExamples(edge)),
     groupTable(edge),
     counterpartList(edge),
@@ -60,7 +60,8 @@ function missingEdge(key) {
   const ends = [source, target].filter((id) => Object.hasOwn(DATA.features, id));
   return [
     kicker("missing edge"),
-    html("p.notice", source ? `The edge #${source} → #${target} at lag ${lag} is not in this selection.` : "The address names no edge of this selection."),
+    html("p.notice", source ? `The edge #${source} ${lag > 0 || CIRCUIT ? "→" : "with"} #${target} at lag ${lag} is not in this selection.` : "The address names no edge of this selection."),
+    ends.includes(target) && isUnweighed(DATA.features[target]) && notWeighed(target),
     others.length > 0 && part("The same pair", html("ul.neighbours", others)),
     ends.length > 0 && part("Its features", html("ul.neighbours", ends.map((id) => html("li", featureButton(id))))),
     ends.length === 2 && aside("To look up any pair, run ", command(`tempsae show RUN --edge ${source}:${target}`), "."),

@@ -2,6 +2,7 @@
 
 const byId = (id) => document.getElementById(id);
 const DATA = JSON.parse(byId("data").textContent);
+const CIRCUIT = DATA.blocks?.length > 0;
 const NONE = "–";
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
@@ -40,6 +41,9 @@ const compact = formatter({ notation: "compact", maximumSignificantDigits: 3 });
 const percent = formatter({ style: "percent", minimumFractionDigits: 1, maximumFractionDigits: 1 });
 const share = formatter({ style: "percent" });
 const number = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1).replaceAll("-", "−") : brief(value));
+/** A part of a whole. Gradients can make one larger than the whole, and then its size says nothing. */
+const portion = (value) => (Math.abs(value) < 1.005 ? share(value) : value > 0 ? "over 100%" : "below −100%");
+const millinats = (nats) => (nats == null ? NONE : number(1000 * nats));
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const outOf = (count, total) => `${whole(count)} of ${whole(total)}`;
 const interval = (low, high) => `${number(low)} to ${number(high)}`;
@@ -95,8 +99,8 @@ const aside = (...children) => html("p.quiet", children);
 const badge = (tone, text, title) => html(`span.badge.${tone}`, { title }, text);
 const code = (text) => html("code", text);
 
-/** A command to paste. The page does not know where the run is, so RUN is marked as the word to fill in. */
+/** A command to paste. The page does not know where any run is, so those words are marked, to be filled in. */
 function command(text) {
-  const [, before, after] = text.match(/^(tempsae \w+ )RUN(.*)$/s);
-  return html("code.command", before, html("var", { title: "Put the run's folder here" }, "RUN"), after);
+  const parts = text.split(/((?<=^tempsae \w+ )RUNS?\b|(?<=--out )THIS_CIRCUIT)/);
+  return html("code.command", parts.map((words, index) => (index % 2 ? html("var", words) : words)));
 }

@@ -1,6 +1,7 @@
 // The sheet of evaluation, with its baselines and controls.
 
 const card = (title, ...children) => html("section.card", html("h2", title), children);
+const leadIn = (words, ...rest) => html("p", html("b", words), " ", rest);
 
 /** Rows of [title, value, whether it is ours and not a baseline], on one scale. */
 function comparison(rows) {
@@ -15,13 +16,15 @@ function comparison(rows) {
 
 function dictionaryCard() {
   const { quality } = DATA;
+  const sampled = selection.eval?.ce_tokens;
+  const spliced = sampled != null ? `a sample of ${counted(sampled, "held-out token")}` : "a sample of its own, whose size the next eval will give";
   return card(
     "The dictionary",
-    aside(`On ${counted(quality.tokens, "held-out token")} from ${counted(quality.documents, "document")}.`),
+    aside(`On ${counted(quality.tokens, "held-out token")} from ${counted(quality.documents, "document")}, unless a figure names another sample.`),
     facts([
       ["Explained variance", percent(quality.explained_variance), "About the mean, over the tokens that training uses."],
       DATA.site && ["Unmasked", percent(quality.explained_variance_unmasked), "With first tokens and outliers, as other tools report it."],
-      selection.eval?.ce_recovered != null && ["Loss recovered", percent(selection.eval.ce_recovered), "Cross-entropy, with the dictionary spliced into the model."],
+      selection.eval?.ce_recovered != null && ["Loss recovered", percent(selection.eval.ce_recovered), `Cross-entropy, with the dictionary spliced into the model, on ${spliced}.`],
       ["L0", brief(quality.l0), "The features that are active at a token, on average."],
       ["Dead features", percent(quality.dead_share), `They fire at no held-out token. ${whole(FEATURES.filter((one) => one.count).length)} of ${whole(DATA.shape.features)} are live: they fired in the longer training text.`],
     ]),
@@ -74,13 +77,15 @@ function controlsCard(scores) {
 function edgesCard() {
   const chosen = selection.edges;
   const [delayed, instantaneous] = [chosen.filter(isDelayed), chosen.filter((edge) => !isDelayed(edge))];
+  const tested = delayed.filter(ownVerdict);
+  const untested = tested.length > 0 && tested.length < delayed.length ? `Not tested: ${delayed.length - tested.length}. ` : "";
   const having = (name, edges) => outOf(edges.filter(EVIDENCE[name][1]).length, edges.length);
   const both = (name) => `${having(name, delayed)} delayed, ${having(name, instantaneous)} instantaneous`;
   const measured = (key) => chosen.some((edge) => edge[key] != null);
   return card(
     "The selected edges",
     facts([
-      DATA.site && ["Shown in the model", having("model", delayed), "Delayed edges that pass a causal test. The others may describe only the text."],
+      DATA.site && ["Shown in the model", tested.length ? having("model", tested) : "not tested", `Of the delayed edges that were tested, those that pass. ${untested}The others may describe only the text.`],
       measured("supported") && ["Hold in the text", both("supported"), "Held-out documents bear them out, with repeated passages left out. A model with random weights has such edges too."],
       measured("general") && ["General", both("general"), "More than one fixed phrase, in many documents, and no mere topic."],
       measured("repeated_share") && ["Mostly repeats", both("repeats"), "Over half of their occurrences lie in passages seen before."],
@@ -100,26 +105,26 @@ function edgesCard() {
 }
 
 function limitsCard() {
-  const point = (lead, words) => html("p", html("b", lead), " ", words);
   return card(
     "What this can and cannot show",
-    point("An edge predicts; it may not cause.", "Support and lift count what happens together. The two features may still share a cause."),
+    leadIn("An edge predicts; it may not cause.", "Support and lift count what happens together. The two features may still share a cause."),
     DATA.site && [
-      point("Patch tests a path inside one forward pass.", "It removes the source before its block, with the text fixed. Part of the token's identity goes with it, " +
+      leadIn("Patch tests a path inside one forward pass.", "It removes the source before its block, with the text fixed. Part of the token's identity goes with it, " +
         "so a pass shows that what the source responds to causes the target. Beating another feature of the same token narrows that towards the source itself."),
-      point("Ablate and steer test what the model writes.", "An edit at the block itself cannot reach that site at later tokens, except through the tokens that are then sampled. " +
+      leadIn("Ablate and steer test what the model writes.", "An edit at the block itself cannot reach that site at later tokens, except through the tokens that are then sampled. " +
         "So an edge can pass patch and neither of these."),
-      point("A fail is about these two features.", "The target is read once its own token is given. The model may still use the source to predict that token."),
-      point("Inconclusive is not a failure.", "The test had too little to go on, and each such edge says why."),
+      leadIn("A fail is about these two features.", "The target is read once its own token is given. The model may still use the source to predict that token."),
+      leadIn("Inconclusive is not a failure.", "The test had too little to go on, and each such edge says why."),
     ],
-    point("Instantaneous edges get no verdict.", DATA.direction),
+    leadIn("Instantaneous edges get no verdict.", DATA.direction),
     DATA.shape.features > DATA.shape.width &&
-      point("Identifiability is approximate.", "The theorem needs an invertible mixing, which an overcomplete dictionary only approximates."),
+      leadIn("Identifiability is approximate.", "The theorem needs an invertible mixing, which an overcomplete dictionary only approximates."),
   );
 }
 
 function evaluationSheet() {
   if (!DATA.finished) return aside(lacking("train"));
+  if (CIRCUIT) return circuitEvaluation();
   const scored = selection.eval
     ? [predictionCard(selection.eval), controlsCard(selection.eval)]
     : selection.options && card("What the relations predict", aside(lacking("eval") ?? "This run was scored against its planted truth, in its synth.json."));

@@ -25,7 +25,7 @@ function featureButton(id, role = "plain") {
 const spaced = (token) => token.replace(/^ +| +$/g, (gap) => "␣".repeat(gap.length));
 
 function tokenChips(tokens, query = place.search) {
-  const chip = ([token, count]) => html("li", html("bdi", spanned(spaced(token), matches(token, query))), count != null && html("span.id", whole(count)));
+  const chip = ([token, count]) => html("li", html("bdi", spanned(spaced(token), matches(token, query, true))), count != null && html("span.id", whole(count)));
   return html("ul.tokens", tokens.map(chip));
 }
 
@@ -42,8 +42,8 @@ function neighbourLists(id) {
     const figures = [lagTag(link), fixed(link.strength)];
     const elsewhere = link.key && link.selection !== selection.name && html("small", ` in ${selectionTitle(selectionNamed(link.selection))}`);
     const edge = link.key
-      ? html("button.figures", { title: "Open this edge", onclick: () => go({ edge: link.key, selection: link.selection }) }, figures, elsewhere)
-      : html("span.figures.quiet", { title: "Its lag and strength. No selection has this edge, so it is untested." }, figures);
+      ? html("button.figures", { title: "Open this edge", onclick: () => openEdge(link) }, figures, elsewhere)
+      : html("span.figures.quiet", figures);
     return html("li", featureButton(link.source === id ? link.target : link.source), edge);
   }
   const groups = [
@@ -52,7 +52,14 @@ function neighbourLists(id) {
     ["At the same token", (link) => !link.lag],
   ].map(([title, test]) => [title, [...links.values()].filter(test)]);
   if (!links.size) return aside("No edge joins it to another feature.");
-  return groups.map(([title, found]) => found.length > 0 && part(title, html("ul.neighbours", found.map(row))));
+  const ends = (own, other) => new Set([...links.values()].filter((link) => link[own] === id && link[other] !== id).map((link) => link[other])).size;
+  const { sources, targets } = DATA.features[id];
+  const more = Math.max(0, sources - ends("target", "source")) + Math.max(0, targets - ends("source", "target"));
+  return [
+    groups.map(([title, found]) => found.length > 0 && part(title, html("ul.neighbours", found.map(row)))),
+    html("p.quiet.small", "Each edge has its lag and its strength. A grey one is in no selection, and so untested.", more > 0 && ` These are the strongest, and it has ${whole(more)} more.`),
+    howToRead(["Lag", TERMS.lag], ["Strength", TERMS.strength]),
+  ];
 }
 
 function withoutContexts() {
@@ -68,7 +75,7 @@ function explanationFact({ explanation, explainer, explanation_score, rule_score
 }
 
 function featureDetail(feature) {
-  const contexts = feature.contexts.map(([text, span, activation, below]) => quotation(text, { source: span }, number(activation), below));
+  const contexts = feature.contexts.map(([text, span, activation, below]) => quotation(text, { source: span }, `activation ${number(activation)}`, below));
   const link = feature.link && html("a", { href: feature.link, target: "_blank", rel: "noopener noreferrer" }, "Neuronpedia ↗");
   return [
     kicker(`feature ${feature.id}`),
@@ -85,8 +92,8 @@ function featureDetail(feature) {
       link && ["Elsewhere", link],
     ]),
     CIRCUIT && circuitLists(feature.id),
-    feature.top_tokens.length > 0 && part("Top tokens", tokenChips(feature.top_tokens)),
-    feature.promotes.length > 0 && part("Promotes", tokenChips(feature.promotes.map((token) => [token]), "")),
+    feature.top_tokens.length > 0 && part("Top tokens", tokenChips(feature.top_tokens), html("p.quiet.small", "Where it fires most, with the number of times. ␣ is a space.")),
+    feature.promotes.length > 0 && part("Promotes", tokenChips(feature.promotes.map((token) => [token]), ""), html("p.quiet.small", "The next tokens that its vector raises most, if no later block acts on it.")),
     part("In context", contexts.length ? html("ol.passages", contexts) : withoutContexts()),
     !CIRCUIT && neighbourLists(feature.id),
   ];

@@ -26,7 +26,7 @@ function laidOut(edges) {
       const label = (labelOf(id) ?? "").replace(new RegExp(INVISIBLE, "g"), glyph);
       graph.setNode(`${id}`, { width: Math.min(NODE.widest, textWidth(label, 12) + textWidth(`#${id}`, 11) + 28), height: NODE.height });
     }
-    const tag = isDelayed(edge) ? { width: textWidth(`+${lagsOf(edge)}`, 11) + 4, height: 14 } : { width: 1, height: 1 };
+    const tag = isDelayed(edge) || edge.weight < 0 ? { width: textWidth(`+${lagsOf(edge)}`, 11) + 4, height: 14 } : { width: 1, height: 1 };
     graph.setEdge(`${edge.source}`, `${edge.target}`, { ...tag, labelpos: "c" }, edge.key);
   }
   vendor.layout(graph);
@@ -49,13 +49,14 @@ function route(edge, graph) {
   const boxes = graph.nodes().map((id) => graph.node(id));
   const reach = (x) => (side * Math.max(0, ...boxes.filter((box) => Math.abs(box.x - x) < 1).map((box) => box.width))) / 2;
   const level = between.flatMap(([x, y]) => [[x - reach(x), y], [x + reach(x), y]]);
-  const points = [start, [from.x + reach(from.x), start[1]], ...level, [to.x - reach(to.x) - side * 7, tip[1]], [tip[0] - side * 7, tip[1]]];
+  const gap = isOfM(edge) ? 0 : side * 7; // for the arrow's head
+  const points = [start, [from.x + reach(from.x), start[1]], ...level, [to.x - reach(to.x) - gap, tip[1]], [tip[0] - gap, tip[1]]];
   return { tag, path: vendor.line().curve(vendor.curveBumpX)(points), tip, angle: side > 0 ? 0 : 180 };
 }
 
 function arrow(edge, graph, strongest) {
   const { tag, path, tip, angle } = route(edge, graph);
-  const words = `${plainName(edge.source)} → ${plainName(edge.target)}, lag ${lagsOf(edge)}, strength ${fixed(edge.strength)}: ${edge.finding}`;
+  const words = `${plainName(edge.source)} ${joiner(edge)} ${plainName(edge.target)}, lag ${lagsOf(edge)}, strength ${fixed(edge.strength)}: ${edge.finding}`;
   function onkeydown(event) {
     if (event.key !== "Enter") return;
     openItem(edge);
@@ -66,8 +67,9 @@ function arrow(edge, graph, strongest) {
     svg("title", words),
     svg("path.reach", { d: path }),
     svg("path.line", { d: path, "stroke-width": 1 + (3 * Math.abs(edge.strength)) / strongest }),
-    svg("path.head", { d: edge.weight < 0 ? "M-7,-6 h3 v12 h-3z" : "M0,0 L-8,-4.5 v9z", transform: `translate(${tip}) rotate(${angle})` }),
+    !isOfM(edge) && svg("path.head", { d: edge.weight < 0 ? "M-7,-6 h3 v12 h-3z" : "M0,0 L-8,-4.5 v9z", transform: `translate(${tip}) rotate(${angle})` }),
     isDelayed(edge) && svg("text", { x: tag.x, y: tag.y + 4 }, `+${lagsOf(edge)}`),
+    isOfM(edge) && edge.weight < 0 && svg("text", { x: tag.x, y: tag.y + 4 }, "−"),
   ];
   const attributes = { "data-edge": edge.key, role: "button", tabindex: 0, "aria-label": words, onclick: () => openItem(edge), onkeydown };
   return svg(`g.arrow.${edge.kind}.${tone}${edge.supported === false ? ".unsupported" : ""}`, attributes, lines);
@@ -104,7 +106,7 @@ function edgeGraph(edges, open) {
     key("delayed", "delayed, +lags: not tested in the model"),
     mode && [key("pass", `passes ${mode}`), key("fail", "fails"), key("inconclusive", "inconclusive")],
     top.some((edge) => edge.supported === false) && key("delayed.unsupported", "not supported"),
-    key("instantaneous", "instantaneous"),
+    key("instantaneous", CIRCUIT ? "at one token" : "together at one token (M); − seldom together"),
     html("span", "⊣ negative"),
   );
   const strongest = Math.max(1e-9, ...top.map((edge) => Math.abs(edge.strength)));

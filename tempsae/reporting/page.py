@@ -14,8 +14,8 @@ from tempsae.version import __version__
 
 # Joined in this order into one script, so each may use what the earlier ones declare.
 _SCRIPTS = (
-    *("elements", "address", "features", "mechanisms", "causal", "evidence", "search", "charts", "table"),
-    *("graph", "details", "evaluation", "training", "app"),
+    *("elements", "address", "features", "mechanisms", "causal", "evidence", "terms", "search", "charts", "families"),
+    *("table", "graph", "details", "evaluation", "circuit_evaluation", "summary", "training", "app"),
 )
 _STYLES = ("page", "views", "narrow")
 _SIGNATURE = b'<meta name="generator" content="tempsae '
@@ -39,7 +39,7 @@ def write(out: Path, data: dict[str, Any]) -> None:
     script = "\n".join(['"use strict";', libraries, *(source(f"{name}.js") for name in _SCRIPTS)])
     page = Template(source("page.html")).substitute(
         version=__version__,
-        title=html.escape(data["name"]),
+        title=html.escape(data["title"]),
         style="\n".join(source(f"{name}.css") for name in _STYLES),
         data=files.to_json(data).replace("<", "\\u003c"),  # so that no text can end the element
         script=script,

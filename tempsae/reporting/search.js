@@ -12,36 +12,58 @@ const LAGS = {
   ...Object.fromEntries([2, 3, 5, 10].filter((least) => least <= DATA.shape?.tau).map((least) => [`${least}+`, [`${least}+`, (edge) => edge.lag_high >= least]])),
 };
 
-const namesId = (query, id) => query.trim().replace(/^#/, "") === String(id);
+const BLOCKS = {
+  any: ["All blocks", () => true],
+  ...Object.fromEntries((DATA.blocks ?? []).map(({ layer }) => [layer, [`Block ${layer}`, (id) => layerOf(id) === layer]])),
+};
+
+/** 3/ names every feature of block 3. */
+function namesId(query, id) {
+  const named = query.trim().replace(/^#/, "");
+  return named === String(id) || (/^\d+\/$/.test(named) && String(id).startsWith(named));
+}
 
 /** The characters that the page shows as signs. */
 const unshown = (text) => text.replace(/↵|\\n/g, "\n").replace(/⇥|\\t/g, "\t").replaceAll("␣", " ");
 
+/** A space before a word is part of its token, and so is a query of only spaces. One after a word is just typing. */
+const sought = (query) => (query.trim() ? query.trimEnd() : query);
+const isBlank = (text) => /^ +$/.test(text);
+
 /** What the query finds in text, whatever the case. A query such as #12 finds only an id. */
 function pattern(query) {
-  const words = query.trim();
-  if (!words || /^#[\d/]+$/.test(words)) return null;
+  const words = sought(query);
+  if (!words || /^\s*#[\d/]+$/.test(words)) return null;
   const escaped = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   return new RegExp(`${escaped(words)}|${escaped(unshown(words))}`, "giu");
 }
 
-/** As spans for `spanned`. */
-function matches(text, query) {
-  const wanted = pattern(query);
+/** As spans for `spanned`. Spaces alone are found only in a token that is nothing else. */
+function matches(text, query, isToken = false) {
+  const wanted = !(isBlank(unshown(query)) && !(isToken && isBlank(text))) && pattern(query);
   const at = (index) => [...text.slice(0, index)].length;
   return wanted ? [...text.matchAll(wanted)].map((found) => ["mark.match", at(found.index), at(found.index + found[0].length)]) : [];
 }
 
 /** The best place in which the query is found, as {level, firings, token, text}, or null. Level 0 is the best, and whole words come before parts. */
 function finding(ids, texts, query, wanted, word) {
+  const asked = [sought(query), unshown(sought(query))];
   const has = (text) => wanted != null && text.search(wanted) >= 0;
   const folded = (text) => text.replace(/^ +(?=[^ ])|(?<=[^ ]) +$/g, "").toLowerCase();
-  const isWhole = (text) => [query.trim(), unshown(query.trim())].some((words) => folded(words) === folded(text));
+  const isWhole = (text) => asked.some((words) => folded(words) === folded(text));
   const labels = ids.map((id) => (labelOf(id) ?? "").replace(WEAK, ""));
   const tokens = ids.flatMap((id) => DATA.features[id].top_tokens.map(([token]) => token));
-  const leading = ids.flatMap((id) => DATA.features[id].top_tokens.slice(0, 1)).filter(([token]) => isWhole(token));
-  if (ids.some((id) => namesId(query, id))) return { level: 0, firings: Infinity };
-  if (leading.length && labels.some(has)) return { level: 0, firings: Math.max(...leading.map(([, count]) => count)) };
+  const leading = ids.flatMap((id) => DATA.features[id].top_tokens.slice(0, 1)).filter(([token]) => isWhole(token) && has(token));
+  const firings = Math.max(...leading.map(([, count]) => count));
+  if (isBlank(asked[1])) {
+    const token = tokens.find((one) => isBlank(one) && has(one));
+    return leading.length ? { level: 0, firings } : token == null ? null : { level: 1, token };
+  }
+  // A label leaves out its tokens' spaces.
+  const labelled = labels.some((label) => asked.some((words) => label.toLowerCase().includes(folded(words))));
+  const exact = asked[1].startsWith(" ") && leading.some(([token]) => token === asked[1]);
+  if (leading.length && labelled) return { level: 0, exact, firings };
+  if (ids.some((id) => namesId(query, id))) return { level: 0, firings: 0.5 };
   if (labels.some((label) => label.split(" | ").some(isWhole))) return { level: 0 };
   const whole = tokens.find((token) => isWhole(token) && has(token));
   if (whole != null) return { level: 1, token: labels.some(has) ? null : whole };
@@ -57,10 +79,11 @@ function finding(ids, texts, query, wanted, word) {
 
 /** Those of `items` that the search finds, the best first, each with `found`. `about` gives an item's ids and texts. */
 function searched(items, about) {
-  const [active, wanted] = [place.search.trim(), pattern(place.search)];
-  const word = wanted && new RegExp(`(?<![\\p{L}\\p{N}])(?:${wanted.source})(?![\\p{L}\\p{N}])`, "iu");
+  const [active, wanted] = [place.search, pattern(place.search)];
+  const start = /^[ ␣]/.test(active) ? "" : "(?<![\\p{L}\\p{N}])";
+  const word = wanted && new RegExp(`${start}(?:${wanted.source})(?![\\p{L}\\p{N}])`, "iu");
   for (const item of items) item.found = active ? finding(...about(item), place.search, wanted, word) : null;
-  const better = ({ found: a }, { found: b }) => a.level - b.level || (b.firings ?? 0) - (a.firings ?? 0);
+  const better = ({ found: a }, { found: b }) => a.level - b.level || Boolean(b.exact) - Boolean(a.exact) || (b.firings ?? 0) - (a.firings ?? 0);
   return active ? items.filter((item) => item.found).sort(better) : items;
 }
 
@@ -68,21 +91,24 @@ function searched(items, about) {
 function foundIn({ found }) {
   if (found?.token == null && found?.text == null) return null;
   const text = found.token ?? found.text;
+  if (found.token != null) return html("small.found", "top token ", html("bdi", spanned(spaced(text), matches(text, place.search, true))));
   const [, start, end] = matches(text, place.search)[0];
-  const near = found.token != null ? text : [...text].slice(Math.max(0, start - 14), end + 14).join("");
-  return html("small.found", found.token != null ? "top token " : "passage ", html("bdi", spanned(near, matches(near, place.search))));
+  const near = [...text].slice(Math.max(0, start - 14), end + 14).join("");
+  return html("small.found", "passage ", html("bdi", spanned(near, matches(near, place.search))));
 }
+
+const inBlock = (id) => BLOCKS[place.block][1](id);
 
 function filteredEdges() {
   const tests = [KINDS[place.kind], LAGS[place.lag], EVIDENCE[place.evidence]].map(([, test]) => test);
-  const passing = selection.edges.filter((edge) => tests.every((test) => test(edge)));
+  const passing = selection.edges.filter((edge) => tests.every((test) => test(edge)) && [edge.source, edge.target].some(inBlock));
   return searched(passing, (edge) => [[edge.source, edge.target], edge.examples.map((example) => example.text)]);
 }
 
-const filteredFeatures = () => searched(FEATURES, (feature) => [[feature.id], feature.contexts.map(([text]) => text)]);
+const filteredFeatures = () => searched(FEATURES.filter((feature) => inBlock(feature.id)), (feature) => [[feature.id], feature.contexts.map(([text]) => text)]);
 
 function buildFilters() {
-  for (const [name, options] of [["kind", KINDS], ["lag", LAGS]]) {
+  for (const [name, options] of [["kind", KINDS], ["lag", LAGS], ["block", BLOCKS]]) {
     const chip = (value) => {
       const input = html("input", { type: "radio", name, value, autocomplete: "off", onchange: () => go({ [name]: value }) });
       return html("label", input, html("span", options[value][0]));
@@ -110,4 +136,5 @@ function showFilters() {
   fill(byId("evidence"), Object.entries(EVIDENCE).map(option));
   byId("evidence").value = place.evidence;
   for (const name of ["kind", "lag", "evidence"]) byId(name).hidden = place.view === "features";
+  byId("block").hidden = !CIRCUIT;
 }

@@ -7,39 +7,56 @@ const isEdge = (item) => item.kind != null;
 const openItem = (item, kind) => go(isEdge(item) ? { edge: item.key } : { feature: item.key }, kind);
 const rowOf = (item) => document.querySelector(`#browser tr[data-${isEdge(item) ? "edge" : "feature"}="${item.key}"]`);
 
-const figure = (title, hint, value, format) => ({ title, hint, numeric: true, value, cell: (item) => format(value(item)) });
-const end = (title, id) => ({ title, value: (edge) => labelOf(id(edge)) ?? Number(id(edge)), cell: (edge) => featureName(id(edge), place.search) });
+const figure = (title, value, format) => ({ title, numeric: true, figure: true, value, cell: (item) => value(item) != null && format(value(item)) });
+const end = (title, id) => ({ title, told: true, value: (item) => labelOf(id(item)) ?? id(item), cell: (item) => featureName(id(item), place.search) });
+
+/** Words that were measured in different ways never share a column. */
+function predictedWords(title, through) {
+  const words = (edge) => (selection.edges.some((one) => one.through_predicts) === through && Boolean(edge.through_predicts) === through ? raisedBy(edge) : []);
+  return { title, told: true, value: (edge) => words(edge)[0]?.trim(), cell: (edge) => words(edge).length > 0 && tokenChips(words(edge).slice(0, 3).map((token) => [token]), "") };
+}
 
 function evidenceScore(edge) {
   const passes = testsOf(edge).filter(([mode]) => verdictOf(edge, mode) === "pass").length;
   return 100 * passes + 20 * Boolean(edge.supported) - edge.doubts.length + (edge.recurs ?? 0) / ((edge.compared_runs ?? 0) + 1);
 }
 
-// `value` is what a column sorts by. A numeric one sorts from the largest down at the first click.
+// `value` is what a column sorts by. A numeric one sorts from the largest down at the first click. TERMS explains each.
+// The `told` ones tell an edge: its source, its head, its target and the words that it predicts.
 const EDGE_COLUMNS = {
-  rank: { title: "#", hint: "Rank within its kind", cell: (edge) => edge.rank },
+  rank: { title: "#", cell: (edge) => edge.rank },
   source: { ...end("Source", (edge) => edge.source), cell: (edge) => [featureName(edge.source, place.search), foundIn(edge)] },
-  lag: { title: "Lag", hint: `Tokens from source to target.${CIRCUIT ? "" : " M is the same token."}`, numeric: true, value: (edge) => edge.lag_low + edge.lag_high / 1000, cell: lagTag },
+  lag: { title: "Lag", told: true, numeric: true, value: (edge) => edge.lag_low + edge.lag_high / 1000, cell: lagTag },
+  head: { title: "Head", told: true, value: (edge) => headsOf(edge).map(headName)[0], cell: (edge) => headsOf(edge).map(headName)[0] },
   target: end("Target", (edge) => edge.target),
-  strength: { ...figure("Strength", "Weight × sd of source / sd of target", (edge) => (CIRCUIT ? null : Math.abs(edge.strength))), cell: (edge) => fixed(edge.strength) },
-  share: figure("Share", "Of the target's activation, by gradients on training text", (edge) => edge.share, share),
-  measured: figure("Measured", "The same by ablation on held-out text", (edge) => (CIRCUIT ? edge.effect_share : null), share),
-  head: { title: "Head", hint: "The attention head that carries most of it", value: (edge) => headsOf(edge).map(headName)[0], cell: (edge) => headsOf(edge).map(headName)[0] },
-  lift: figure("Lift", "The target's rate after the source, over its base rate", (edge) => edge.lift, brief),
-  within: figure("Lift within", "Lift against the target's rate in the same documents, which a topic cannot raise", (edge) => edge.lift_within, brief),
-  support: figure("Support", "Held-out times that both fired", (edge) => edge.support, whole),
-  context: figure("Context", "The share of the target that its own token does not explain. Near 0 in a model with random weights", (edge) => edge.context_share, share),
-  phrase: figure("Phrase", "The largest share of its occurrences that one fixed phrase accounts for", (edge) => edge.phrase_share, share),
-  repeated: figure("Repeats", "The share of its occurrences that lie in passages seen before", (edge) => (CIRCUIT ? null : edge.repeated_share), share),
+  predicts: predictedWords("Predicts", true),
+  raises: predictedWords("The source raises", false),
+  worth: figure("Worth", (edge) => edge.worth, millinats),
+  through: figure("Through target", (edge) => edge.through_kl, millinats),
+  strength: { ...figure("Strength", (edge) => (CIRCUIT ? null : Math.abs(edge.strength))), cell: (edge) => fixed(edge.strength) },
+  share: figure("Predicted", (edge) => edge.share, predictedShare),
+  measured: figure("Measured", (edge) => (CIRCUIT ? edge.effect_share : null), portion),
+  lift: figure("Lift", (edge) => edge.lift, brief),
+  within: figure("Lift within", (edge) => edge.lift_within, brief),
+  support: figure("Support", (edge) => edge.support, whole),
+  context: figure("Context", (edge) => edge.context_share, share),
+  phrase: figure("Phrase", (edge) => edge.phrase_share, share),
+  repeated: figure("Repeats", (edge) => (CIRCUIT ? null : edge.repeated_share), share),
   evidence: { title: "Evidence", numeric: true, value: evidenceScore, cell: badges },
 };
 
+const sourceCount = (feature) => (CIRCUIT && layerOf(feature.id) > DATA.blocks[0].layer && !isUnweighed(feature) ? feature.sources : null);
+
 const FEATURE_COLUMNS = {
   feature: { ...end("Feature", (feature) => feature.id), cell: (feature) => [featureName(feature.id, place.search), foundIn(feature)] },
-  score: figure("Score", "The held-out correlation of its activation with its automatic label", (feature) => feature.score, fixed),
-  fired: figure("Fired", "Tokens at which it was active in training", (feature) => feature.count, whole),
+  score: figure("Score", (feature) => feature.score, fixed),
+  fired: figure("Fired", (feature) => feature.count, whole),
+  sources: { ...figure("Sources", sourceCount), cell: (feature) => (isUnweighed(feature) ? "not weighed" : sourceCount(feature)) },
   tokens: { title: "Top tokens", value: (feature) => feature.top_tokens[0]?.[0].trim(), cell: (feature) => tokenChips(feature.top_tokens.slice(0, 4).map(([token]) => [token])) },
 };
+
+const columnClasses = (name, column) => `.of-${name}${column.figure ? ".figure" : ""}`;
+const tableCell = (name, column, content) => html(`td${columnClasses(name, column)}`, { "data-title": column.title }, content);
 
 /** Without the columns that are empty in every row. */
 function columnsNow() {
@@ -68,7 +85,7 @@ function heading([name, column]) {
     go({ sort: descending ? `-${name}` : name });
     document.querySelector(`th.of-${name} button`).focus();
   }
-  return html(`th.of-${name}`, { scope: "col", "aria-sort": sortedBy(name) }, html("button", { onclick, title: column.hint }, column.title));
+  return html(`th${columnClasses(name, column)}`, { scope: "col", "aria-sort": sortedBy(name) }, html("button", { onclick, title: TERMS[name] }, column.title));
 }
 
 /** The table is one stop for the Tab key, and the arrows move through it. */
@@ -84,10 +101,15 @@ function onRowKey(event, item) {
 /** The rows of `listed` around `wanted`, with buttons for the rest. */
 function table(wanted) {
   const columns = columnsNow();
+  const kin = Map.groupBy(foldsFamilies() ? listed.filter((edge) => edge.family != null) : [], (edge) => edge.family);
   function row(item) {
-    const cells = columns.map(([name, column]) => html(`td.of-${name}`, { "data-title": column.title }, column.cell(item)));
+    const cells = columns.map(([name, column]) => tableCell(name, column, column.cell(item)));
     const events = { onclick: () => openItem(item), onkeydown: (event) => onRowKey(event, item) };
-    return html("tr", { [isEdge(item) ? "data-edge" : "data-feature"]: item.key, tabindex: -1, ...events }, cells);
+    const attributes = { [isEdge(item) ? "data-edge" : "data-feature"]: item.key, tabindex: -1, ...events };
+    const members = kin.get(item.family) ?? [];
+    if (members.length < 2) return [html("tr", attributes, cells)];
+    const member = html("tr.member", { ...attributes, "data-family": familyKey(item), hidden: !openFamilies.has(familyKey(item)) }, cells);
+    return item === members[0] ? [familyRow(members, columns), member] : [member];
   }
   const at = listed.indexOf(wanted);
   let first = at < ROWS ? 0 : at - ROWS / 2;
@@ -97,13 +119,13 @@ function table(wanted) {
   const later = html("button.more", { onclick: append }, "Show more");
   function prepend() {
     const from = Math.max(0, first - ROWS);
-    body.prepend(...listed.slice(from, first).map(row));
+    body.prepend(...listed.slice(from, first).flatMap(row));
     earlier.hidden = (first = from) === 0;
   }
   function append() {
-    body.append(...listed.slice(last, (last += ROWS)).map(row));
+    body.append(...listed.slice(last, (last += ROWS)).flatMap(row));
     later.hidden = last >= listed.length;
   }
   append();
-  return [earlier, html("table.list", html("thead", html("tr", columns.map(heading))), body), later];
+  return [earlier, html(`table.list.of-${place.view}`, html("thead", html("tr", columns.map(heading))), body), later];
 }

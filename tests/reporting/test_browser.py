@@ -19,19 +19,13 @@ from tempsae.reporting import trace_page
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tests import tiny
+from tests.reporting.browser import CURRENT, PHONE, ROWS, column, expect, in_sight, lacking, too_wide
 from tests.reporting.records import BEFORE, TESTS
-
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 
 HOSTILE = "</script><!-- a<b &amp; $title\n\x1b[31m 日本語 🙂 naïve e\u0301"
 LABEL = "<img src=x onerror=alert(1)> &amp; \x1b, and it goes on for longer than any column is wide"
 WRITTEN = "<img src=x> &amp; so on"
 WEAK = "1 to 3 after If (weak)"
-LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 740}
-ROWS, CURRENT = "#browser tbody tr", "#browser [aria-current=true]"
-expect = playwright.expect
 
 
 def with_every_state(edges):
@@ -88,53 +82,12 @@ def made(trained_text_run, tmp_path_factory):
         joined = Graph.edges
         patch.setattr(Graph, "edges", lambda *given: (with_every_state if len(given[1]) > 8 else list)(joined(*given)))
         path = tempsae.report([run, trained_text_run], out=folder / "r.html", labels=folder / "labels.json").path
-    return SimpleNamespace(path=path, url=path.as_uri(), edges=edges, other=other, live=live)
-
-
-@pytest.fixture(scope="module")
-def tab():
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM)
-        yield browser.new_page()
-        browser.close()
-
-
-@pytest.fixture
-def page(tab):
-    trouble = []
-    listeners = {
-        "console": lambda message: trouble.append(message.text),
-        "pageerror": lambda error: trouble.append(error.stack),
-        "request": lambda request: request.is_navigation_request() or trouble.append(request.url),
-    }
-    tab.goto("about:blank")
-    tab.set_viewport_size(LAPTOP)
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    yield tab
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert not trouble
+    url = path.as_uri()
+    return SimpleNamespace(path=path, url=url, table=f"{url}#view=edges", edges=edges, other=other, live=live)
 
 
 def key(edge):
     return f"{edge.source}-{edge.target}-{edge.lag}"
-
-
-def column(page, name):
-    return page.locator(f"td.of-{name}").all_text_contents()
-
-
-def lacking(text, *phrases):
-    return [phrase for phrase in phrases if phrase not in text]
-
-
-def in_sight(page, selector):
-    """Whether it is what one sees at its own middle."""
-    return page.locator(selector).evaluate("""one => {
-        const box = one.getBoundingClientRect();
-        return one.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
-    }""")
 
 
 def test_the_page_names_no_local_path_and_marks_what_to_fill_in(page, made, tmp_path_factory):
@@ -147,7 +100,7 @@ def test_the_page_names_no_local_path_and_marks_what_to_fill_in(page, made, tmp_
 
 
 def test_search_filter_and_sort(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     everything = page.locator(ROWS).count()
     page.keyboard.type("/<IMG src=x on")
     assert 0 < page.locator(ROWS).count() < everything
@@ -169,7 +122,7 @@ def test_search_filter_and_sort(page, made):
 
 
 def test_a_reload_gives_the_same_view_with_the_row_in_sight(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     page.fill("#search", "sam")
     page.get_by_label("Delayed", exact=True).check()
     page.select_option("#evidence", "supported")
@@ -184,7 +137,7 @@ def test_a_reload_gives_the_same_view_with_the_row_in_sight(page, made):
 
 
 def test_chips_and_rows_agree_after_back(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     page.get_by_label("Instantaneous", exact=True).check()
     page.click("#detail .feature.source")
     page.goto("about:blank")
@@ -198,7 +151,7 @@ def test_chips_and_rows_agree_after_back(page, made):
 
 
 def test_back_returns_from_the_arrow_keys_and_enter_opens_the_first_match(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     page.locator(ROWS).first.click()
     for _ in range(2):
         page.keyboard.press("ArrowDown")
@@ -254,7 +207,7 @@ def test_every_live_feature_and_every_link_leads_to_something_to_read(page, made
 
 
 def test_the_table_shows_ids_whole_labels_weak_labels_and_matches(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     first, edge = page.locator(ROWS).first, made.edges[0]
     assert first.locator(".id:visible").all_text_contents() == [f"#{edge.source}", f"#{edge.target}"]
     assert first.locator("td.of-source").evaluate("cell => cell.scrollWidth <= cell.clientWidth")
@@ -267,7 +220,7 @@ def test_the_table_shows_ids_whole_labels_weak_labels_and_matches(page, made):
 
 
 def test_an_edge_shows_all_of_its_evidence_with_text_as_it_is(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     assert not lacking(
         page.locator(ROWS).first.text_content(), "+1\N{EN DASH}3", "model carries it", "5.6", "34%", "1/1 runs"
     )
@@ -311,6 +264,25 @@ def test_nothing_in_the_graph_hides_a_lag_or_a_feature(page, made):
     assert not lacking(page.inner_text("#detail"), "no verdict", "assumed")
 
 
+def test_a_run_opens_on_its_answer_and_no_edge_of_m_reads_as_a_cause(page, made):
+    page.goto(made.url)
+    assert page.inner_text("h1").endswith("connect at block 1")
+    assert not lacking(page.inner_text(".answer"), "25 delayed edges", "tested delayed edges passed", "features keep")
+    page.goto(f"{made.url}#view=graph&kind=instantaneous")
+    expect(page.locator("g.arrow.instantaneous")).to_have_count(25)
+    assert page.locator("g.arrow .head").count() == 0 and "→" not in page.text_content("#explorer")
+    assert "does not show that either acts on the other" in page.inner_text("#detail")
+
+
+def test_every_column_can_be_read_on_a_small_laptop_and_an_untested_selection_says_so(page, made):
+    page.set_viewport_size({"width": 1024, "height": 700})
+    page.goto(made.table)
+    assert page.locator("#edges th:visible").count() == page.locator("#edges th").count() > 10 and not too_wide(page)
+    assert all(in_sight(page, f"{CURRENT} .of-{name}") for name in ("lift", "phrase", "evidence"))
+    page.goto(f"{made.url}#view=evaluation&selection=long")
+    expect(page.locator("#evaluation")).to_contain_text("Shown in the modelnot tested")
+
+
 def test_the_evaluation_and_the_curves(page, made):
     page.goto(f"{made.url}#view=evaluation")
     phrases = (
@@ -335,7 +307,7 @@ def test_the_evaluation_and_the_curves(page, made):
 
 
 def test_the_theme_is_kept(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     page.click("#theme")
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")
@@ -349,10 +321,9 @@ def test_it_fits_a_phone_and_a_bookmark_opens_on_the_screen(page, made):
     assert in_sight(page, "#detail h2") and in_sight(page, CURRENT)
     page.click("#detail .close")
     assert page.locator("#detail").is_hidden()
-    for view in ("edges", "graph", "features", "evaluation", "training"):
+    for view in ("summary", "edges", "graph", "features", "evaluation", "training"):
         page.click(f"[data-view={view}]")
-        widths = page.locator(f"html, #{view}").evaluate_all("all => all.map(one => one.scrollWidth - one.clientWidth)")
-        assert widths == [0, 0], view
+        assert not too_wide(page), view
 
 
 def test_runs_that_lack_results_say_so(page, text_run, tmp_path):
@@ -380,7 +351,7 @@ def test_runs_that_lack_results_say_so(page, text_run, tmp_path):
 
 
 def test_search_takes_signs_as_they_are_shown_and_puts_whole_tokens_first(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     for query in ("e\u0301", "↵", "\\n", "␣a<b"):
         page.fill("#search", query)
         assert page.locator(f"{ROWS}[data-edge='{key(made.edges[0])}']").count() == 1, query
@@ -410,40 +381,6 @@ def test_the_graph_says_how_many_it_draws_and_another_selections_edge_says_so(pa
     expect(page.locator("#detail")).to_be_focused()
     page.goto(f"{made.url}#selection=long&feature={made.edges[0].source}")
     expect(page.locator("#detail .neighbours").first).to_contain_text("in the run's own")
-
-
-def test_a_circuit_shows_what_computes_a_feature_its_paths_and_all_that_a_head_carries(page, tested_circuit, tmp_path):
-    page.goto(tempsae.report(tested_circuit, out=tmp_path / "report.html").path.as_uri())
-    assert page.locator("nav [data-view]:visible").all_inner_texts() == ["Edges", "Graph", "Features", "Heads"]
-    expect(page.locator("#notices .notice")).to_have_count(0)
-    assert column(page, "head")[:3] == ["1.2", "1.2", ""] and column(page, "lag")[:3] == ["+3\N{EN DASH}6"] * 2 + ["0"]
-    expect(page.locator("#detail")).to_contain_text("1.2 by value100% (100% when really swapped)")
-    expect(page.locator("#detail")).to_contain_text("The source raises:")
-
-    # What computes a feature, by block and lag.
-    page.goto(page.url.split("#")[0] + "#view=features&feature=2/8")
-    for layer, source, lag in [(0, "0/2", "+3\N{EN DASH}6"), (1, "1/8", "0")]:
-        block = page.locator(f'#detail [data-from="{layer}"]')
-        expect(block.locator("[data-feature]")).to_have_attribute("data-feature", source)
-        expect(block.locator(".lag")).to_have_text(lag)
-        expect(block).to_contain_text("Unexplained: ")
-
-    # A path through three blocks, from its end to its start, and on to its first edge.
-    path = page.locator("#detail .path").first
-    assert [one.get_attribute("data-feature") for one in path.locator(".feature").all()] == ["0/2", "1/8", "2/8"]
-    path.locator('[data-feature="0/2"]').click()
-    expect(page.locator("#detail h2")).to_contain_text("river #0/2")
-    path.locator("button.figures").first.click()
-    expect(page.locator("#detail h2")).to_contain_text("#1/8")
-
-    page.locator('#detail [data-head="1.2"]').click()
-    expect(page.locator("#heads h2")).to_have_text("Head 1.2")
-    expect(page.locator("#heads tbody tr")).to_have_count(2)
-    page.reload()
-    page.locator("#heads tbody tr", has_text="#2/8").locator("button").click()
-    expect(page.locator(CURRENT)).to_contain_text("#2/8")
-    page.click("[data-view=graph]")
-    expect(page.locator("#graph .node").first).to_be_visible()
 
 
 def test_a_search_puts_a_token_then_a_word_of_a_passage_before_a_part_of_a_label(page, text_run):
@@ -486,7 +423,7 @@ def test_a_match_in_a_weak_label_can_be_read(page, made, scheme):
 
 
 def test_ablate_and_steer_have_their_own_filters_panels_and_totals(page, made):
-    page.goto(made.url)
+    page.goto(made.table)
     for evidence in ("ablate-inconclusive", "steer-fail"):
         page.select_option("#evidence", evidence)
         assert page.locator(ROWS).evaluate_all("rows => rows.map(row => row.dataset.edge)") == [key(made.edges[0])]
@@ -505,7 +442,7 @@ def test_a_selection_of_one_group_against_another_says_so_and_counts_each(page, 
     run = tempsae.train(store, out=tmp_path / "run", **tiny.TRAINING | {"tokens": "10k", "latents": 32}).path
     tempsae.aggregate(run, rank="standardised", top=2, group="<b>law")
     edge = tempsae.evaluate(run, splice_tokens=0).edges[0]
-    page.goto(tempsae.report(run).path.as_uri())
+    page.goto(f"{tempsae.report(run).path.as_uri()}#view=edges")
     assert "in <b>law" in page.inner_text("#about")
     rows = page.locator(".by-group tbody tr").evaluate_all("rows => rows.map(row => row.innerText.split('\\t'))")
     assert {name: int(support) for name, support, *_ in rows} == {

@@ -1,0 +1,91 @@
+// The first screen: what was found, how much it explains, and how to read the rest.
+
+const STORIES = 8; // edges or families in the summary
+
+const viewLink = (view, words) => html("button.link.delayed", { onclick: () => go({ view }) }, words);
+
+/** Of the selection's edges that a test in the model could judge. */
+function testsInWords() {
+  const testable = selection.edges.filter((edge) => !isOfM(edge));
+  const tested = testable.filter(ownVerdict);
+  const noun = CIRCUIT ? "edge" : "delayed edge";
+  if (!DATA.site || !testable.length) return null;
+  if (!tested.length) return `Its ${noun}s are not tested in the model yet, so ${CIRCUIT ? "they are only predictions" : "they may describe only the text"}. `;
+  const [passes, fails, unsure] = Object.keys(VERDICTS).map((verdict) => tested.filter((edge) => ownVerdict(edge) === verdict).length);
+  const others = [fails > 0 && `${fails} failed`, unsure > 0 && `${unsure} could not be decided`, tested.length < testable.length && `${testable.length - tested.length} went untested`];
+  const rest = others.filter(Boolean).join(", ");
+  return [html("b.good", `${whole(passes)} of ${counted(tested.length, `tested ${noun}`)} passed`), ` a causal test on held-out text${rest && ` (${rest})`}. `];
+}
+
+function whatWasFound() {
+  const count = selection.edges.length;
+  if (!count) return leadIn("Found.", withoutRows());
+  if (CIRCUIT) {
+    const mechanisms = families(selection.edges).length;
+    const size = `This report lists ${whole(count)} of the circuit's ${counted(DATA.entries, "edge")}${mechanisms < count ? `, as ${counted(mechanisms, "mechanism")}` : ""}. `;
+    return leadIn("Found.", "Each edge says that a feature helps to compute one at a later block, or holds it down. ", size, testsInWords());
+  }
+  const delayed = selection.edges.filter(isDelayed).length;
+  const kinds = `This report lists ${counted(delayed, "delayed edge")}, where one feature predicts another at a later token, and ${counted(count - delayed, "edge")} of M, where two go together at one token. `;
+  return leadIn("Found.", kinds, testsInWords(), delayed < count && "No test here shows a cause in M.");
+}
+
+function whatItExplains() {
+  const more = viewLink("evaluation", "How far to trust it");
+  if (CIRCUIT) return leadIn("Explained.", DATA.context ? contextInWords(DATA.context) : targetsInWords(), " ", more);
+  const variance = DATA.quality.explained_variance;
+  const scores = selection.eval;
+  return leadIn(
+    "Explained.",
+    variance != null && `The features keep ${share(variance)} of the activations' variance, on held-out text. `,
+    scores ? `All the run's delayed edges together predict ${percent(scores.r2)} of the features' variance, and a feature's own past alone predicts ${percent(scores.r2_own_past)}. ` : "What the edges predict has not been scored. ",
+    more,
+  );
+}
+
+/** With examples from the report's own first edges. */
+function readingGuide() {
+  const id = selection.edges[0]?.source ?? FEATURES[0]?.id;
+  const [head] = selection.edges.flatMap(headsOf);
+  const [block, own] = String(id).split("/");
+  const mode = modesRun()[0];
+  return html(
+    "ul.guide",
+    id != null && html("li", html("b", `#${id}`), CIRCUIT ? ` is feature ${own} of block ${block}.` : " is a feature's id.", DATA.labelled && " Its label names the tokens that it fires on, or after."),
+    html("li", html("span.lag.delayed", "+2–9"), " means 2 to 9 tokens later", CIRCUIT ? "." : [", and ", html("span.lag.instantaneous", "M"), " the same token."]),
+    head && html("li", html("b", `Head ${headName(head)}`), ` is attention head ${head.head} of block ${head.layer}. `, html("b", "By key"), ", the source draws its attention. ", html("b", "By value"), ", the source is what it copies."),
+    mode && html("li", html("b.good", "✓"), " passed: editing the source changes the target. Trust these. ", html("b.bad", "✗"), " failed. ", html("b.unsure", "?"), " is undecided. No mark: not tested."),
+  );
+}
+
+/** An edge, or a family by its first edge, as source, head, target and predicted words. */
+function story(members) {
+  const [edge] = members;
+  const [head] = headsOf(edge);
+  const words = raisedBy(edge);
+  const worth = summed(members, "worth");
+  const verdict = VERDICTS[ownVerdict(edge)];
+  const notes = [
+    members.length > 1 && `${counted(members.length, "edge")} like this: ${familyTests(members)}`,
+    worth != null && `worth ${millinats(worth)} millinats a token`,
+    !verdict && !isOfM(edge) && DATA.site && members.length === 1 && "not tested",
+  ].filter(Boolean);
+  const chain = [
+    html("b.sign", verdict && html(`span.${verdict.tone}`, verdict.sign)),
+    featureName(edge.source),
+    html("span.quiet", head && `→ head ${headName(head)} by ${head.via} `, joiner(edge), " ", lagTag(edge)),
+    featureName(edge.target),
+    words.length > 0 && [html("span.quiet", edge.through_predicts ? "→ predicts" : "· the source raises"), tokenChips(words.slice(0, 3).map((token) => [token]), "")],
+    notes.length > 0 && html("small.quiet", notes.join(" · ")),
+  ];
+  return html("li", html("button.story", { onclick: () => go({ view: "edges", edge: edge.key }) }, chain));
+}
+
+function summarySheet() {
+  if (!DATA.finished) return aside(lacking("train"));
+  const stories = families(selection.edges).slice(0, STORIES);
+  return [
+    html("div.cards.answer", card("In short", whatWasFound(), whatItExplains()), card("How to read it", readingGuide())),
+    stories.length > 0 && card("The first edges", html("ol.stories", stories.map(story)), html("p", viewLink("edges", `All ${counted(selection.edges.length, "edge")}, with their evidence`))),
+  ];
+}
