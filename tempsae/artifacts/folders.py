@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,7 +40,7 @@ class Header(msgspec.Struct):
 class Kind:
     name: str
     maker: str  # the command that makes one
-    contents: str  # a regular expression for the relative path of each file that tempsae puts there
+    contents: str = field(compare=False)  # a regular expression for the relative path of each file that we put there
     version: int = 1  # of its format
 
     @property
@@ -67,7 +67,7 @@ RUN = Kind(
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")
 ATTRIBUTION = Kind(
-    "attribution", "attribute", r"(features|heads|edges|faithfulness)\.(csv|tex|pdf)|(blocks|skipped)\.csv"
+    "attribution", "attribute", r"(features|heads|(task-)?edges|faithfulness)\.(csv|tex|pdf)|(blocks|skipped)\.csv"
 )
 _KINDS = (STORE, RUN, EXPORT, ATTRIBUTION)
 

@@ -9,6 +9,8 @@ from tempsae.graph.edge import Edge
 from tempsae.graph.features import Context
 from tempsae.graph.keys import NamedEnds, node_name
 
+LEAST_GAP = 0.2  # nats, for a behaviour
+
 
 @dataclass
 class Skipped:

@@ -17,16 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempsae.attribution.records import Faithfulness, TaskBlock, TaskEdge, TaskFeature, TaskHead
+from tempsae.attribution.records import LEAST_GAP, Faithfulness, TaskBlock, TaskEdge, TaskFeature, TaskHead
 from tempsae.attribution.swapping import EMBEDDING, Swaps, batches
 from tempsae.attribution.tally import Tally
-from tempsae.attribution.task import Row, Task
+from tempsae.attribution.task import PairRow, Task
 from tempsae.base import progress
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.site import Point
 from tempsae.model.block import Block
 
-LEAST_GAP = 0.2  # nats
 FALSE_ALARMS = 0.001  # the chance of finding a behaviour where the mean gap is 0
 COUNTS = (1, 2, 3, 5, 10, 20, 50)  # of features that are swapped together
 _ROWS_FOR_EDGES = 100  # of those that choose
@@ -68,11 +67,13 @@ class Study:
         gap, low, high = every.share("gap", "pairs")
         is_clear = every.share("gap", "pairs", 2 * FALSE_ALARMS)[1] > 0 and gap >= LEAST_GAP
         in_both_halves = self._choosing_gap > 0 and self._tally.share("gap", "pairs")[1] > 0
+        has_both = self._task.has_twins and not self._task.has_one_answer
         return {
             "behaviour": bool(is_clear and in_both_halves),
             **{"gap": gap, "gap_low": low, "gap_high": high},
             **{"pairs": len(gaps), "held_out_pairs": len(held_out)},
-            **{"accuracy": float(np.mean(margins[0] > 0)), "corrupt_accuracy": float(np.mean(margins[1] < 0))},
+            "accuracy": float(np.mean(gaps > 0 if self._task.has_one_answer else margins[0] > 0)),
+            "corrupt_accuracy": float(np.mean(margins[1] < 0)) if has_both else None,
         }
 
     def explain(self) -> dict[str, Any]:
@@ -94,7 +95,7 @@ class Study:
             "blocks": [self._block(layer, features) for layer in self._ranked],
         }
 
-    def _swaps(self, stage: str, rows: Sequence[Row], points: Sequence[Point]) -> Iterator[Swaps]:
+    def _swaps(self, stage: str, rows: Sequence[PairRow], points: Sequence[Point]) -> Iterator[Swaps]:
         done = 0
         progress.step(stage, done, len(rows))
         for batch in batches(rows, self._model, self._blocks):
@@ -173,7 +174,9 @@ class Study:
         codes = block.dictionary.encode(block.centred(seen[block.site.point]))
         return codes[..., self._ranked[block.layer][: self._top]]
 
-    def _record(self, rows: list[Row], layer: int, feature: int, attribution: np.ndarray, change: np.ndarray) -> None:
+    def _record(
+        self, rows: list[PairRow], layer: int, feature: int, attribution: np.ndarray, change: np.ndarray
+    ) -> None:
         self._tally.add(("feature", layer, feature), rows, attribution.sum(1))
         for index, position in zip(*attribution.nonzero(), strict=True):
             row, amount = rows[index], float(attribution[index, position])

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempsae.attribution.task import Row
+from tempsae.attribution.task import PairRow
 from tempsae.base import devices
 from tempsae.base.chunks import chunked
 from tempsae.kernels.sparse_backward import SparseBackward
@@ -26,7 +26,7 @@ EMBEDDING = Point(0, "input")
 _CELLS = 1 << 26  # of [tokens, features] at a time
 
 
-def batches(rows: Sequence[Row], model: LanguageModel, blocks: Sequence[Block]) -> Iterator[list[Row]]:
+def batches(rows: Sequence[PairRow], model: LanguageModel, blocks: Sequence[Block]) -> Iterator[list[PairRow]]:
     """Of about one length."""
     tokens = min(devices.batch_tokens(model.device), _CELLS // max(block.dictionary.features for block in blocks))
     return chunked(sorted(rows, key=lambda row: len(row.clean)), lambda row: len(row.clean), tokens)
@@ -35,7 +35,7 @@ def batches(rows: Sequence[Row], model: LanguageModel, blocks: Sequence[Block]) 
 class Swaps:
     """Activations are [rows, T, d], at the positions of the clean prompts."""
 
-    def __init__(self, model: LanguageModel, rows: list[Row], points: Sequence[Point] = ()) -> None:
+    def __init__(self, model: LanguageModel, rows: list[PairRow], points: Sequence[Point] = ()) -> None:
         self.model, self.rows = model, rows
         self._ids = {"clean": padded([row.clean for row in rows]), "corrupt": padded([row.corrupt for row in rows])}
         self._every = np.arange(len(rows))

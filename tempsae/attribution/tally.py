@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from tempsae.attribution.task import Row
+from tempsae.attribution.task import PairRow
 
 Interval = tuple[float, float, float]  # an estimate, and then its bounds
 
 
 class Tally:
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[PairRow]) -> None:
         self._groups = np.unique([row.group for row in rows])
         self.sums: dict[Hashable, np.ndarray] = defaultdict(lambda: np.zeros(len(self._groups)))
         one_each = list({row.pair: row for row in rows}.values())
         self.add("pairs", one_each, np.ones(len(one_each)))
 
-    def add(self, name: Hashable, rows: Sequence[Row], values: ArrayLike) -> None:
+    def add(self, name: Hashable, rows: Sequence[PairRow], values: ArrayLike) -> None:
         np.add.at(self.sums[name], np.searchsorted(self._groups, [row.group for row in rows]), np.asarray(values))
 
     def share(self, name: Hashable, of: Hashable = "gap", error_rate: float = 0.05) -> Interval:

@@ -2,6 +2,7 @@
 
 A prompt's margin is log P(clean answer) - log P(corrupt answer), each summed over the answer's tokens. For answers of
 one token, that is the difference of their logits. A pair's gap is its clean prompt's margin less its corrupt one's.
+Where a pair has only one answer, the margin is that answer's log probability.
 """
 
 from collections import defaultdict
@@ -15,12 +16,14 @@ from tempsae.attribution.records import Skipped
 from tempsae.base import progress
 from tempsae.base.errors import InputError
 from tempsae.lm.site import Site
+from tempsae.text.joining import takes_space
 from tempsae.text.pairs import MinimalPair
 
 FEWEST = 10  # different pairs, so that five are held out
+_MOST_UNREVERSED = 0.25  # of single prompts, beyond which their partners may hide a behaviour
 
 
-class Row(NamedTuple):
+class PairRow(NamedTuple):
     """Both prompts, each followed by all but the last token of an answer. A pair has one row or two."""
 
     pair: int
@@ -34,11 +37,14 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    rows: list[Row]
+    rows: list[PairRow]
     skipped: list[Skipped]
     opening: str  # the text that stands before every prompt
+    has_twins: bool  # whether the file gave the corrupt prompts
+    has_one_answer: bool
+    lacks: str | None  # what the file lacks, if that could be why no gap is found, and the remedy
 
-    def halves(self, seed: int) -> tuple[list[Row], list[Row]]:
+    def halves(self, seed: int) -> tuple[list[PairRow], list[PairRow]]:
         """The rows that choose, and those that are held out, each in a random order of groups."""
         turn = np.random.default_rng(seed).permutation(1 + max(row.group for row in self.rows))
         rows = sorted(self.rows, key=lambda row: turn[row.group])
@@ -49,10 +55,12 @@ class _Unusable(Exception):
     pass
 
 
-def prepare(pairs: Sequence[MinimalPair], tokenizer: Any, site: Site) -> Task:
-    if not any(pair.corrupt for pair in pairs):
+def prepare(pairs: Sequence[MinimalPair], tokenizer: Any, site: Site, as_written: bool = False) -> Task:
+    lacks = _check_ids(pairs, tokenizer, as_written)
+    if not (has_twins := any(pair.corrupt for pair in pairs)):
         progress.note("The file has no corrupt prompts, so each prompt is set against another with a different answer.")
         pairs = with_partners(pairs, lambda text: len(tokenizer.encode(text, verbose=False)))
+        lacks = _lack_of_twins(pairs) or lacks
     own = site.opening_ids(tokenizer)
     added = own or replace(site, bos=True).opening_ids(tokenizer)
     usable, skipped = [], []
@@ -77,7 +85,51 @@ def prepare(pairs: Sequence[MinimalPair], tokenizer: Any, site: Site) -> Task:
             f"There are {len(groups)} usable pairs with different prompts, too few for an interval.{first} "
             f"Give at least {FEWEST}, and better 100."
         )
-    return Task(rows, skipped, tokenizer.decode(opening))
+    return Task(
+        rows,
+        skipped,
+        opening=tokenizer.decode(opening),
+        has_twins=has_twins,
+        has_one_answer=all(pair.corrupt_answer == "" for pair in pairs),
+        lacks=lacks,
+    )
+
+
+def _check_ids(pairs: Sequence[MinimalPair], tokenizer: Any, as_written: bool) -> str | None:
+    """Ids name no tokenizer. Refuses those that cannot be this one's, and returns the doubt that is left."""
+    remedy = "Give the file that was made for this model, or the answers as text, in clean_answer and corrupt_answer"
+    size, example = len(tokenizer), None
+    for pair in (pair for pair in pairs if pair.clean):
+        for token in (answer for answer in (pair.clean_answer, pair.corrupt_answer) if isinstance(answer, int)):
+            if token >= size:
+                raise InputError(f"{pair.where}: this model has no token id {token}, but only {size:,} ids. {remedy}.")
+            prompt = tokenizer.encode(pair.clean, add_special_tokens=False, verbose=False)
+            before, sentence = tokenizer.decode(prompt), tokenizer.decode([*prompt, token])
+            read = f"the token id {token} gives {sentence[-60:]!r}"
+            answer = sentence[len(before) :]
+            if answer and takes_space(before, answer) and not as_written:
+                raise InputError(
+                    f"{pair.where}: {read}, so the ids seem to be another tokenizer's. {remedy}. If that sentence is "
+                    "meant, give --as-written."
+                )
+            example = example or read
+    if example is None:
+        return None
+    progress.note(f"The answers are token ids. With this model's tokenizer, {example}.")
+    return f"its token ids may be another tokenizer's: {example}. {remedy}"
+
+
+def _lack_of_twins(pairs: Sequence[MinimalPair]) -> str | None:
+    """A partner for which the other answer is not right may be no contrast at all."""
+    right = {(pair.clean, pair.clean_answer) for pair in pairs}
+    matched = [pair for pair in pairs if pair.corrupt]
+    unreversed = sum((pair.corrupt, pair.corrupt_answer) not in right for pair in matched)
+    if unreversed <= _MOST_UNREVERSED * len(matched):
+        return None
+    return (
+        f"it has no corrupt prompts, and for {unreversed:,} of its {len(matched):,} prompts no other has the answers "
+        "reversed. Add a field 'corrupt', with a prompt after which corrupt_answer is right"
+    )
 
 
 def with_partners(pairs: Sequence[MinimalPair], length: Callable[[str], int]) -> list[MinimalPair]:
@@ -115,29 +167,34 @@ def _tokenised(
         return found[len(opening) :] if found[: len(opening)] == opening else found  # a chat template may bring it
 
     clean, corrupt = ids(pair.clean), ids(pair.corrupt)
+    if not (clean and corrupt):
+        raise _Unusable("a prompt has no tokens")
     answers = []
-    for answer in (pair.clean_answer, pair.corrupt_answer):
+    for answer in (one for one in (pair.clean_answer, pair.corrupt_answer) if one != ""):
+        if isinstance(answer, int):
+            answers.append([answer])
+            continue
         tokens = ids(pair.clean, answer)[len(clean) :]
         for text, prompt in ((pair.clean, clean), (pair.corrupt, corrupt)):
-            if not (prompt and tokens and ids(text, answer) == prompt + tokens):
+            if not (tokens and ids(text, answer) == prompt + tokens):
                 raise _Unusable("an answer shares a token with the end of a prompt")
         answers.append(tokens)
-    if clean == corrupt or answers[0] == answers[1]:
+    if clean == corrupt or answers[:1] == answers[1:]:
         raise _Unusable(f"the two {'prompts' if clean == corrupt else 'answers'} are the same")
     if max(len(clean), len(corrupt)) + max(map(len, answers)) - 1 > longest:
         raise _Unusable("it is longer than the run's context")
     return clean, corrupt, answers, frozenset((pair.clean, pair.corrupt))
 
 
-def _rows(pair: int, group: int, clean: list[int], corrupt: list[int], answers: list[list[int]]) -> list[Row]:
+def _rows(pair: int, group: int, clean: list[int], corrupt: list[int], answers: list[list[int]]) -> list[PairRow]:
     terms: dict[tuple[int, ...], list[tuple[int, int, int]]] = {}
-    for answer, sign in zip(answers, (1, -1), strict=True):
+    for answer, sign in zip(answers, (1, -1), strict=False):
         own = [(at - len(answer), token, sign) for at, token in enumerate(answer)]
         terms.setdefault(tuple(answer[:-1]), []).extend(own)
     rows = []
     for begun, own in terms.items():
         one, other = [*clean, *begun], [*corrupt, *begun]
-        rows.append(Row(pair, group, np.array(one), np.array(other), len(clean), counterparts(one, other), own))
+        rows.append(PairRow(pair, group, np.array(one), np.array(other), len(clean), counterparts(one, other), own))
     return rows
 
 

@@ -24,6 +24,9 @@ class AttributeSettings(ModelOptions):
         About("Records of clean, corrupt, clean_answer and corrupt_answer, in any format that --data reads."),
     ]
     encoding: Annotated[str | None, About("The file's encoding, such as cp1252. By default UTF-8.")] = None
+    as_written: Annotated[
+        bool, About("Join each answer to its prompt just as the file has them, and add or remove no space.")
+    ] = False
     top: Annotated[int, About("How many heads, edges, and features of each block to list and test.", least=1)] = 20
     labels: common.Labels = None
     seed: common.Seed = common.SEED
@@ -54,10 +57,10 @@ def attribute(settings: AttributeSettings) -> AttributeResult:
     from tempsae.reporting import attribution_files
     from tempsae.text.pairs import read_pairs
 
-    pairs = read_pairs(os.fspath(settings.pairs), settings.encoding)
+    pairs = read_pairs(os.fspath(settings.pairs), settings.encoding, settings.as_written)
     corpus = Corpus(settings.runs, settings.labels)  # type: ignore[arg-type]
     model = LanguageModel.for_run(corpus.site, settings)
-    task = prepare(pairs, model.tokenizer, model.site)
+    task = prepare(pairs, model.tokenizer, model.site, settings.as_written)
     if task.skipped:
         progress.warn(f"{len(task.skipped):,} of {len(pairs):,} pairs cannot be used. skipped.csv says why.")
 
@@ -71,17 +74,20 @@ def attribute(settings: AttributeSettings) -> AttributeResult:
         **{"top": settings.top, "seed": settings.seed, "steps": STEPS},
     }
     out = Path(settings.out or folders.default_name("attributions", Path(settings.pairs).stem[:60], made_with))
-    with folders.claimed(out, folders.ATTRIBUTION, made_with, settings.overwrite):
-        study = Study(model, corpus.blocks(model.device), task, settings.top, settings.seed)
-        result = AttributeResult(out, made_with, skipped=task.skipped, **study.behaviour())
-        if not any(pair.corrupt for pair in pairs):
-            result.corrupt_accuracy = None
+    study = Study(model, corpus.blocks(model.device), task, settings.top, settings.seed)
+    measured = study.behaviour() if task.lacks else None  # now, so that a refusal leaves `out` as it was
+    if measured and not measured["behaviour"]:
+        raise InputError(f"{settings.pairs} shows no gap, and cannot show that the model has none: {task.lacks}.")
+    with folders.claimed(out, attribution_files.kind_for(out), made_with, settings.overwrite):
+        result = AttributeResult(out, made_with, skipped=task.skipped, **(measured or study.behaviour()))
         if result.behaviour:
             progress.note(f"{result.summary()}.")
             result = replace(result, **study.explain())
             del study, model  # `intervene` loads its own
             corpus.describe(result.features, result.edges)
             corpus.judge(result.edges, lambda keys: _test(settings, corpus.runs[0].path, keys))
+        for run in corpus.runs:
+            run.require_unchanged()
         attribution_files.write(result)
     return result
 

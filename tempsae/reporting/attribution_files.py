@@ -1,7 +1,10 @@
 """An attribution's folder: each part as a CSV file, a LaTeX table and a vector figure, and the whole as JSON."""
 
+import re
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 from matplotlib.figure import Figure
@@ -10,7 +13,7 @@ from matplotlib.ticker import NullLocator
 from tempsae.artifacts import files, folders
 from tempsae.attribution.records import Checked
 from tempsae.reporting import attribution_tables as tables
-from tempsae.reporting import figures, latex
+from tempsae.reporting import figures, latex, shared_folder
 from tempsae.reporting.attribution_result import AttributeResult, Part
 from tempsae.reporting.edge_files import rows_as_csv
 from tempsae.reporting.figures import BLUE, RED, WIDTH, named
@@ -20,14 +23,20 @@ _WRAPPED = {"Label": 0.16, "Tokens": 0.13, "Source": 0.19, "Target": 0.19, "On t
 _USERS_TEXT = ("Label", "Tokens", "Source", "Target")
 
 
+def kind_for(folder: Path) -> folders.Kind:
+    """An attribution, which leaves alone whatever `export` has written in this folder."""
+    spared = "".join(f"(?!{re.escape(name)})" for name in shared_folder.exported(folder))
+    return replace(folders.ATTRIBUTION, contents=f"{spared}(?:{folders.ATTRIBUTION.contents})")
+
+
 def write(result: AttributeResult) -> None:
-    contents = {f"{part}.csv": rows_as_csv(rows) for part in get_args(Part) if (rows := tables.rows(result, part))}
+    contents = {f"{part}.csv": rows_as_csv(rows) for part in get_args(Part) if (rows := result.rows(part))}
     for part, table in tables.short(result).items():
         if table.rows:
             contents[f"{part}.tex"] = _latex(part, table, tables.method(result, latex.escaped).replace("95%", "95\\%"))
             contents[f"{part}.pdf"] = _figure(result, part)
     for name, content in contents.items():
-        files.write_bytes(result.path / name, content)
+        files.write_bytes(shared_folder.path_for_attribute(result.path, name), content)
     folders.write_manifest(result.path, folders.ATTRIBUTION, vars(result) | {"finished": True})
 
 
@@ -41,7 +50,7 @@ def _latex(part: str, table: tables.Short, method: str) -> bytes:
     lines = [" & ".join(map(cell, table.heads, row)) + " \\tabularnewline" for row in table.rows]
     floats = []
     for start in range(0, len(lines), _TABLE_ROWS):
-        title = f"More {part}." if start else f"{table.caption} {method}}}\n\\label{{tab:tempsae-task-{part}"
+        title = f"More {part}." if start else f"{table.caption} {method}}}\n\\label{{{shared_folder.TASK_LABEL}{part}"
         floating = latex.floating(title, columns, table.heads, "\n".join(lines[start : start + _TABLE_ROWS]))
         floats.append("\\clearpage\n" * bool(start) + floating)
     return latex.document(floats)

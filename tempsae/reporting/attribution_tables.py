@@ -1,18 +1,13 @@
-"""An attribution as tables: flat rows for CSV and data frames, and short ones for a terminal or a paper."""
+"""An attribution as short tables, for a terminal or a paper."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tempsae.attribution.records import TaskEdge, TaskFeature
 from tempsae.graph.edge import Edge
-from tempsae.reporting import columns
 from tempsae.reporting.attribution_result import AttributeResult, Part
 from tempsae.reporting.spelling import clipped
 
-_OF_THE_CORPUS = (
-    *("lag_low", "lag_high", "share", "finding", "verdict", "reason", "effect", "effect_low", "effect_high"),
-    *("effect_share", "p_value", "tested_documents", "least_effect", "error_rate", "heads", "predicts", "example"),
-)
 _LABEL = 22  # characters
 
 
@@ -22,31 +17,6 @@ class Short(NamedTuple):
     caption: str
     heads: list[str]
     rows: list[list[str]]
-
-
-def rows(result: AttributeResult, part: Part) -> list[dict[str, Any]]:
-    """Each says what made it, so that files can be joined."""
-    made_with = {"gap": result.gap, "held_out_pairs": result.held_out_pairs} | result.settings
-    made_with["runs"] = "; ".join(result.settings["runs"])
-    return [_row(record) | made_with for record in getattr(result, part)]
-
-
-def _row(record: Any) -> dict[str, Any]:
-    first = [name for name in ("layer", "id", "head", "features", "label") if hasattr(record, name)]
-    if isinstance(record, TaskEdge):
-        own = {name: value for name, value in vars(record).items() if name != "corpus"}
-        corpus = columns.row(record.corpus) if record.corpus else {}
-        first = ["source_layer", "source", "target_layer", "target", "lag"]
-        return dict.fromkeys(first) | own | {f"corpus_{name}": corpus.get(name) for name in _OF_THE_CORPUS}
-    row = dict.fromkeys(first) | columns.row(record)
-    if isinstance(record, TaskFeature):
-        row["positions"] = "; ".join(f"{share:.4f} at {position}" for position, share in record.positions)
-        row["contexts"] = "; ".join(_marked(one.text, *one.span) for one in record.contexts)
-    return row
-
-
-def _marked(text: str, start: int, end: int) -> str:
-    return f"{text[:start]}«{text[start:end]}»{text[end:]}"
 
 
 def method(result: AttributeResult, spelled: Callable[[str], str] = str) -> str:

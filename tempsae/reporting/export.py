@@ -8,7 +8,7 @@ from tempsae.artifacts import files, folders
 from tempsae.base import progress
 from tempsae.base.errors import InputError
 from tempsae.evidence.selection import shown_edges
-from tempsae.reporting import edge_files, latex
+from tempsae.reporting import edge_files, latex, shared_folder
 from tempsae.reporting.status import gaps
 from tempsae.runs.folder import RELATIONS, Run
 from tempsae.runs.graph import Graph
@@ -27,9 +27,9 @@ _FILES = {
 
 def write_edges(graph: Graph, selection: str | None, out: Path, form: str, top: int | None, overwrite: bool) -> Path:
     """Returns the file, or the folder if the format has several."""
-    own = list(_FILES[form])
-    for path in (out / name for name in own):
-        if path.is_file() and not overwrite and _FILES[form][path.name] not in path.read_bytes():
+    own = [shared_folder.path_for_export(out, name) for name in _FILES[form]]
+    for path, signature in zip(own, _FILES[form].values(), strict=True):
+        if path.is_file() and not overwrite and signature not in path.read_bytes():
             raise InputError(
                 f"{path} was not written by tempsae. Choose another --out, or replace it with --overwrite."
             )
@@ -46,16 +46,16 @@ def write_edges(graph: Graph, selection: str | None, out: Path, form: str, top: 
         contents = [latex.tables(edges, graph.run.direction)]
     else:
         contents = [(edge_files.as_csv if form == "csv" else edge_files.as_graphml)(edges, graph)]
-    for name, content in zip(own, contents, strict=True):
+    for path, content in zip(own, contents, strict=True):
         if content:
-            files.write_bytes(out / name, content)
+            files.write_bytes(path, content)
         else:
-            (out / name).unlink(missing_ok=True)  # an earlier one would be taken for this run's
-            progress.note(f"There is nothing to draw in {name}, so it is left out.")
+            path.unlink(missing_ok=True)  # an earlier one would be taken for this run's
+            progress.note(f"There is nothing to draw in {path.name}, so it is left out.")
     for gap in gaps(graph, selection):
         called = f"tempsae {gap['step']} {graph.run.path}" + (f" --name {selection}" if selection else "")
         progress.note(f"The {gap['what']} are {gap['state']}. Run `{called}`.")
-    return out / own[0] if len(own) == 1 else out
+    return own[0] if len(own) == 1 else out
 
 
 class _Manifest(Struct):

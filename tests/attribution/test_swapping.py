@@ -6,7 +6,7 @@ import torch
 
 from tempsae.attribution.swapping import EMBEDDING, Swaps
 from tempsae.attribution.tally import Tally
-from tempsae.attribution.task import Row, counterparts, prepare, with_partners
+from tempsae.attribution.task import PairRow, counterparts, prepare, with_partners
 from tempsae.base import devices
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.site import Point, Wanted, resolve
@@ -96,7 +96,7 @@ def test_a_single_prompt_meets_one_with_its_answers_reversed():
 
 def test_an_interval_covers_the_true_share_though_every_pair_is_there_twice():
     generator = np.random.default_rng(0)
-    rows = [Row(pair, pair // 2, *[None] * 5) for pair in range(40)]
+    rows = [PairRow(pair, pair // 2, *[None] * 5) for pair in range(40)]
     covered = 0
     for _ in range(1000):
         tally, gap = Tally(rows), generator.normal(3, 1, 20).repeat(2)

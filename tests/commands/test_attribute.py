@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from copy import deepcopy
+from functools import partial
 from html.parser import HTMLParser
 from itertools import pairwise
 
@@ -22,6 +23,7 @@ from tests.planted_circuit import COPIED, HEAD, LAYER, WORD
 
 RAISED = tiny.tokenizer().decode(planted.RAISED)
 HOSTILE = "=</svg><b>$x$ \\input{a} 50% _&"
+attribute_glued = partial(tempsae.attribute, as_written=True)  # RAISED is a token with no space before it
 
 
 def pairs(count=40, words=("river",), start=" cat", seed=0):
@@ -55,7 +57,7 @@ def found(tested_circuit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("attribute")
     circuit = shutil.copytree(tested_circuit, folder / "circuit")
     (circuit / "evidence/ablate.json").unlink()
-    return tempsae.attribute(circuit, pairs=saved(folder, pairs()), out=folder / "out")
+    return attribute_glued(circuit, pairs=saved(folder, pairs()), out=folder / "out")
 
 
 def test_it_finds_the_planted_features_head_and_edges_and_nothing_else(found):
@@ -88,7 +90,7 @@ def test_attributions_have_the_planted_sizes_and_agree_with_swaps(tmp_path, no_f
     weights[planted._BLANK, value] = -sum(sizes.values())
     model, text = tiny.save_network(tmp_path / "model", network), planted.text(tmp_path / "text.jsonl", 40)
     run = planted.run(tmp_path / "block-0", model, text, 0)
-    result = tempsae.attribute(run, pairs=saved(tmp_path, pairs(160, list(sizes), " red")))
+    result = attribute_glued(run, pairs=saved(tmp_path, pairs(160, list(sizes), " red")))
     assert [planted.WORDS[one.id] for one in result.features] == ["river", "dog", "cat", "hill"]
     for one in result.features:
         margin = 1.5 * (one.share_high - one.share)
@@ -109,25 +111,85 @@ def test_shuffled_answers_and_random_weights_have_no_behaviour(planted_runs, tra
         assert [path.name for path in (tmp_path / result["path"]).glob("[!.]*")] == ["attribution.json"]
 
 
+def test_a_file_that_cannot_show_the_behaviour_is_not_taken_for_a_model_that_lacks_it(planted_runs, tmp_path):
+    def attribute(records, **options):
+        path = saved(tmp_path, records)
+        return tempsae.attribute(planted_runs[0], pairs=path, out="out", overwrite=True, **options)
+
+    def with_ids(right, wrong):
+        ids = {"correct_idx": right, "incorrect_idx": wrong}
+        return [{"clean": one["clean"], "corrupted": one["corrupt"]} | ids for one in pairs()]
+
+    cat, dog, part_of_a_word = (tiny.tokenizer().encode(text)[-1] for text in (" cat", " dog", "e"))
+    one_way = [
+        {"clean": one["corrupt"], "clean_answer": (" dog", " red")[number % 2], "corrupt_answer": " cat"}
+        for number, one in enumerate(pairs())
+    ]
+    for records, cause in [
+        (one_way, "no other has the answers reversed. Add a field 'corrupt'"),
+        (with_ids(cat, dog), "ids may be another tokenizer's"),
+        (with_ids(cat, part_of_a_word), "line 1: .* ids seem to be another tokenizer's"),
+        (with_ids(cat, 50_000), "line 1: this model has no token id 50000"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            attribute(records)
+        assert not (tmp_path / "out").exists()
+
+    exchanged = [one | {"clean_answer": " cat", "corrupt_answer": RAISED} for one in pairs()]
+    assert attribute(exchanged, as_written=True).summary().startswith("The gap runs backwards")
+    no_contrast = [one | {"corrupt": one["clean"].replace(" cat", " dog")} for one in pairs()]
+    assert (
+        attribute(no_contrast, as_written=True)
+        .summary()
+        .startswith("The corrupt prompts do not change the model's answer")
+    )
+
+
+@pytest.mark.parametrize("form", ["csv", "latex"])
+def test_an_export_and_an_attribution_share_a_folder_in_either_order(found, tmp_path, no_figures, form):
+    circuit, options = found.path.parent / "circuit", {"pairs": saved(tmp_path, pairs()), "top": 1, "overwrite": True}
+    name = "edges.csv" if form == "csv" else "edges.tex"
+    first = shutil.copytree(found.path, tmp_path / "first")
+    exported = tempsae.export(circuit, format=form, out=first, overwrite=True).path
+    assert exported.name == f"selected-{name}" and (first / name).read_bytes() == (found.path / name).read_bytes()
+
+    second = tempsae.export(circuit, format=form, out="second").path
+    for _ in range(2):
+        attribute_glued(circuit, out="second", **options)
+    assert second.name == name and second.read_bytes() == exported.read_bytes()
+    assert "pass" in (tmp_path / f"second/task-{name}").read_text()
+    assert tempsae.export(circuit, format=form, out="second").path == second
+
+
 def test_held_out_pairs_choose_nothing(planted_runs, tmp_path, no_figures, monkeypatch):
     seen = []
     swaps = Study._swaps
     monkeypatch.setattr(Study, "_swaps", lambda self, *given: seen.append(given[:2]) or swaps(self, *given))
-    tempsae.attribute(planted_runs[:2], pairs=saved(tmp_path, pairs()))
+    attribute_glued(planted_runs[:2], pairs=saved(tmp_path, pairs()))
     prompts = {stage: {row.clean.tobytes() for row in rows} for stage, rows in seen}
     assert not (prompts["Choosing"] | prompts["Choosing edges"]) & prompts["Testing on held-out pairs"]
 
 
-@pytest.mark.parametrize("form", ["one prompt", "first token", "lengths"])
+@pytest.mark.parametrize("form", ["one prompt", "first token", "lengths", "ids", "one answer"])
 def test_other_forms_of_pair_find_the_same_feature(planted_runs, tmp_path, no_figures, form):
+    (cat,) = tiny.tokenizer().encode(" cat")
     records = {
         "one prompt": [{"clean": one["clean"], "clean_answer": RAISED, "corrupt_answer": " cat"} for one in pairs()]
         + [{"clean": one["corrupt"], "clean_answer": " cat", "corrupt_answer": RAISED} for one in pairs(seed=1)],
         "first token": pairs(90, start="")[::3],
         "lengths": [one | {"corrupt": one["corrupt"].replace("blue", "blue blue")} for one in pairs()],
+        "ids": [
+            {"clean": one["clean"], "corrupted": one["corrupt"], "correct_idx": planted.RAISED, "incorrect_idx": cat}
+            for one in pairs()
+        ],
+        "one answer": [
+            {"two_prefix_prefix_good": one["clean"], "two_prefix_prefix_bad": one["corrupt"], "two_prefix_word": RAISED}
+            for one in pairs()
+        ],
     }[form]
-    result = tempsae.attribute(planted_runs[0], pairs=saved(tmp_path, records))
+    result = attribute_glued(planted_runs[0], pairs=saved(tmp_path, records))
     assert result.features[0].id == WORD and result.features[0].swapped == pytest.approx(1, abs=0.1)
+    assert result.accuracy == 1 and (result.corrupt_accuracy is None) == form.startswith("one")
     assert result.settings["opening"] == (tiny.END if form == "first token" else "")
 
 
@@ -142,12 +204,12 @@ def test_unusable_pairs_are_counted_and_too_few_are_refused(planted_runs, tmp_pa
     }
     bad = [good[0] | fault for fault in faults.values()]
     with pytest.warns(UserWarning, match="5 of 25 pairs"):
-        result = tempsae.attribute(planted_runs[0], pairs=saved(tmp_path, good + bad))
+        result = attribute_glued(planted_runs[0], pairs=saved(tmp_path, good + bad))
     for line, (reason, one) in enumerate(zip(faults, result.skipped, strict=True), 21):
         assert one.where.endswith(f"line {line}") and reason in one.reason
     assert result.pairs == 20 and len(pd.read_csv(result.path / "skipped.csv")) == 5
     with pytest.raises(InputError, match=r"3 usable pairs.*too few for an interval.*line 10: corrupt is missing"):
-        tempsae.attribute(planted_runs[0], pairs=saved(tmp_path, good[:3] * 3 + bad), out="none")
+        attribute_glued(planted_runs[0], pairs=saved(tmp_path, good[:3] * 3 + bad), out="none")
     assert not (tmp_path / "none").exists()
 
 
@@ -160,7 +222,7 @@ def test_it_replaces_only_its_own_files(found, planted_runs, tested_circuit, tmp
         ([tested_circuit, planted_runs[0]], None, "Give it alone"),
     ]:
         with pytest.raises(InputError, match=cause):
-            tempsae.attribute(runs, pairs=path, out=out)
+            attribute_glued(runs, pairs=path, out=out)
     assert (tmp_path / "features.csv").read_text() == "mine"
 
 
