@@ -1,7 +1,9 @@
 """`explain`: say what features mean, by their contexts or through an OpenAI-compatible server, and score that."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
 from tempsae.base import progress
@@ -12,6 +14,15 @@ from tempsae.reporting.results import AggregateResult
 from tempsae.settings import common
 from tempsae.settings.base import About, Features
 from tempsae.settings.registry import command
+
+if TYPE_CHECKING:
+    from tempsae.features.explainer import Explainer
+
+_UNUSED = {  # why a reply was not used: what to say of it, and the remedy
+    "refused": ("requests were refused, and their passages are skipped", "The same command tries them again."),
+    "cut": ("replies were cut short, and are not used", "Raise --reply-tokens, or the server's own limit."),
+    "unreadable": ("replies could not be read, and are not used", "Use a server that follows a JSON schema."),
+}
 
 
 @dataclass
@@ -63,8 +74,9 @@ def _is_plain_url(text: str) -> bool:
 class ExplainResult(AggregateResult):
     features: list[FeatureCard]
     too_rare: int  # features with too few held-out firings to score an explanation
-    unanswered: int  # features for which a reply was refused, empty or cut short
-    requests: int  # that this command sent and got a reply to
+    unanswered: int  # features for which a reply was refused, unreadable or cut short
+    requests: int  # with passages, that this command sent and got a reply to
+    unused_replies: dict[str, int]  # how many were refused, cut and unreadable
 
     def summary(self) -> str:
         explained = [card for card in self.features if card.explanation]
@@ -84,12 +96,11 @@ def explain(settings: ExplainSettings) -> ExplainResult:
     from tempsae.base import devices
     from tempsae.evidence import selection
     from tempsae.features.cards import ensure_cards
-    from tempsae.features.explainer import Explainer
     from tempsae.features.explaining import SHOWN, explain_nodes
     from tempsae.lm.vocabulary import Vocabulary
     from tempsae.runs.graph import Graph
 
-    graph, explainer = Graph.to_write(settings.run), None
+    graph = Graph.to_write(settings.run)
     run, site = graph.run, graph.run.require_site("explain")
     if run.dense:
         raise InputError(f"{run.path} has dense features, which are never silent. `explain` needs a run with --topk.")
@@ -97,10 +108,7 @@ def explain(settings: ExplainSettings) -> ExplainResult:
     graph.require_selection(settings.name)
 
     with folders.locked(run.path, "explain"):  # a second command would pay for the same replies
-        if settings.endpoint and settings.explainer:
-            limits = settings.requests, settings.reply_tokens
-            explainer = Explainer(settings.endpoint, settings.explainer, run.path, *limits)
-            explainer.require_reachable()
+        explainer = _reached(settings, run.path)
         vocabulary = Vocabulary(run.path, site, settings.trust_remote_code)
         ensure_cards(graph, site, vocabulary, devices.choose(settings.device), settings.trust_remote_code)
         links = [] if nodes or settings.all else selection.selected(graph, settings.name)
@@ -114,11 +122,44 @@ def explain(settings: ExplainSettings) -> ExplainResult:
 
     if rare:
         progress.note(f"{len(rare):,} features fire too seldom in held-out text to score an explanation.")
+    unused = _report_unused(explainer)
     if unanswered:
         progress.warn(
-            f"For {len(unanswered):,} features, a reply was refused, empty or cut short. The same command asks for "
-            "just those replies again. For cut ones, raise --reply-tokens."
+            f"{len(unanswered):,} features got no explanation from {settings.explainer}. The same command asks for "
+            "just the missing replies again."
         )
     graph = Graph(run)  # with the new labels
-    counts = len(rare), len(unanswered), explainer.sent if explainer else 0
-    return ExplainResult(run.path, graph.edges(links), run.direction, list(map(graph.card, nodes)), *counts)
+    return ExplainResult(
+        run.path,
+        graph.edges(links),
+        run.direction,
+        features=list(map(graph.card, nodes)),
+        too_rare=len(rare),
+        unanswered=len(unanswered),
+        requests=explainer.sent if explainer else 0,
+        unused_replies=unused,
+    )
+
+
+def _reached(settings: ExplainSettings, run: Path) -> "Explainer | None":
+    if not (settings.endpoint and settings.explainer):
+        return None
+    if not find_spec("openai"):
+        raise InputError("--endpoint needs the OpenAI client. Run `pip install 'tempsae[explain]'`.")
+    from tempsae.features.explainer import Explainer
+
+    explainer = Explainer(
+        settings.endpoint, settings.explainer, run, requests=settings.requests, reply_tokens=settings.reply_tokens
+    )
+    explainer.require_reachable()
+    return explainer
+
+
+def _report_unused(explainer: "Explainer | None") -> dict[str, int]:
+    counts = {}
+    for why, (what, remedy) in _UNUSED.items():
+        own = [one for one in explainer.unused if one.why == why] if explainer else []
+        counts[why] = len(own)
+        if own:
+            progress.warn(f"{len(own):,} {what}. The first: {own[0].words}. {remedy}")
+    return counts

@@ -32,7 +32,10 @@ class Passages:
 
     def first(self, count: int) -> "Passages":
         """An even count of a sample is balanced too."""
-        return replace(self, rows=self.rows[:count], fires=self.fires[:count])
+        return self.only(slice(count))
+
+    def only(self, chosen: np.ndarray | slice) -> "Passages":
+        return replace(self, rows=self.rows[chosen], fires=self.fires[chosen])
 
     @cached_property
     def earlier(self) -> np.ndarray:

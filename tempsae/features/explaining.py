@@ -4,8 +4,8 @@ Each is made from training text, and scored on held-out passages. The tables `co
 cards in that order, and a row has a `label` only if it earned one.
 """
 
-import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,22 +13,19 @@ from tempsae.base import progress
 from tempsae.features.cards import WEAK
 from tempsae.features.context_labels import ContextRule, find_context, strongest_sources
 from tempsae.features.detection import FEWEST, Passages, Sampler
-from tempsae.features.explainer import Explainer, question
 from tempsae.graph.features import Rule
 from tempsae.lm.vocabulary import Vocabulary
 from tempsae.runs.graph import Graph
 from tempsae.runs.tables import Values
 
+if TYPE_CHECKING:  # these need the OpenAI client
+    from tempsae.features.explainer import Explainer
+    from tempsae.features.replies import NoReply
+
 SHOWN = 8  # training passages that an explainer sees
 _TRAINING, _HELD_OUT = 1000, 400  # passages at most, that word a context and that score it
 _BATCH = 256  # features
-_LONGEST = 200  # characters of an explanation
-
-DESCRIBE = (
-    "A neuron fires on each token, where it stands between the text before and the text after. "
-    "In one short sentence, say on which words it fires, and in what context."
-)
-DETECT = "Does the token, between the text before and the text after, fit the description? Answer yes or no."
+_LESSONS = 3  # sets of training passages that are tried, where a server refuses one
 
 
 @dataclass
@@ -42,7 +39,7 @@ class _Case:
 
 
 def explain_nodes(
-    graph: Graph, nodes: list[int], vocabulary: Vocabulary, explainer: Explainer | None, passages: int
+    graph: Graph, nodes: list[int], vocabulary: Vocabulary, explainer: "Explainer | None", passages: int
 ) -> tuple[list[int], list[int]]:
     """Save their rows. Returns the nodes that are too rare to score, and those for which replies are missing."""
     run, name = graph.run, graph.nodes.name
@@ -67,7 +64,7 @@ def explain_nodes(
 
         if explainer:
             asked = _explainer_rows(explainer, cases, passages, vocabulary)
-            made_with = {"explainer": explainer.name, "passages": passages}
+            made_with = {"explainer": explainer.name, "passages": passages, "replies": "structured"}
             rows = {name(node): row for node, row in asked.items()}
             graph.table("explanations", "features").add(made_with, rows, overwrite=True)
             unanswered += [node for node in cases if node not in asked]
@@ -99,30 +96,41 @@ def _correlation(held: np.ndarray, values: np.ndarray) -> float:
 
 
 def _explainer_rows(
-    explainer: Explainer, cases: dict[int, _Case], count: int, vocabulary: Vocabulary
+    explainer: "Explainer", cases: dict[int, _Case], count: int, vocabulary: Vocabulary
 ) -> dict[int, Values]:
-    """For the features whose every question got a reply."""
-    lessons = (case.training.first(2 * SHOWN).texts(vocabulary)[::2] for case in cases.values())
-    replies = explainer.ask([question(lesson, DESCRIBE) for lesson in lessons], "Describing features")
-    described = {node: reply[:_LONGEST] for node, reply in zip(cases, replies, strict=True) if reply}
-
+    """For the features whose every question got a readable reply, but for passages that the server refuses."""
+    described = _descriptions(explainer, cases, vocabulary)
     tests = {node: cases[node].held_out.first(count) for node in described}
     questions = [
-        question({"description": text} | passage, DETECT)
-        for node, text in described.items()
-        for passage in tests[node].texts(vocabulary)
+        {"description": text} | passage for node, text in described.items() for passage in tests[node].texts(vocabulary)
     ]
-    verdicts, rows = iter(explainer.ask(questions, "Scoring explanations")), {}
+    verdicts, rows = iter(explainer.detect(questions)), {}
     for node, text in described.items():
         own = [next(verdicts) for _ in range(len(tests[node]))]
-        if None not in own:
-            row = _scored(text, np.array([_is_yes(str(one)) for one in own]), tests[node], cases[node])
+        # A refused passage takes its partner with it, so that a constant answer still scores 0.5.
+        is_refused = np.array(list(map(_is_refusal, own)))
+        kept = np.flatnonzero(~is_refused.reshape(-1, 2).any(1).repeat(2))
+        answers = [own[index] for index in kept]
+        if 2 * len(kept) >= len(own) and all(isinstance(one, bool) for one in answers):
+            row = _scored(text, np.array(answers), tests[node].only(kept), cases[node])
             marks = {"label_by": explainer.name, "label_score": None} if "label" in row else {}
             rows[node] = row | marks | {"explainer": explainer.name}
     return rows
 
 
-def _is_yes(reply: str) -> bool:
-    """By the first of the two words. A reply with neither counts as no."""
-    found = re.search(r"\b(yes|no)\b", reply.casefold())
-    return bool(found and found[1] == "yes")
+def _descriptions(explainer: "Explainer", cases: dict[int, _Case], vocabulary: Vocabulary) -> dict[int, str]:
+    described, waiting = {}, list(cases)
+    for turn in range(_LESSONS):
+        lessons = {}
+        for node in waiting:
+            firings = np.flatnonzero(cases[node].training.fires)[turn * SHOWN : (turn + 1) * SHOWN]
+            if len(firings):
+                lessons[node] = cases[node].training.only(firings).texts(vocabulary)
+        replies = dict(zip(lessons, explainer.describe(list(lessons.values())), strict=True))
+        described |= {node: reply for node, reply in replies.items() if isinstance(reply, str)}
+        waiting = [node for node, reply in replies.items() if _is_refusal(reply)]
+    return described
+
+
+def _is_refusal(reply: "str | bool | NoReply") -> bool:
+    return not isinstance(reply, str | bool) and reply.why == "refused"
