@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from tempsae.artifacts import files
@@ -137,6 +138,16 @@ class Store:
                 documents, places = files.read_named(self.path / checksum.file, "documents", "groups")
                 of_document[documents] = renumbered[places]
         return Groups(names, of_document)
+
+    def document_hashes(self) -> np.ndarray:
+        """Of each document's token ids, in the order of the documents."""
+        index, of_sequence = self.index, np.zeros(len(self), np.uint64)
+        for number, shard in enumerate(self._shards):
+            (tokens,) = files.read_named(self.path / shard.checksum.file, "tokens")
+            for one in np.flatnonzero(index.shard == number):
+                of_sequence[one] = xxhash.xxh3_64_intdigest(tokens[index.start[one] :][: index.length[one]])
+        documents = np.split(of_sequence, np.flatnonzero(np.diff(index.document)) + 1)
+        return np.array([xxhash.xxh3_64_intdigest(sequences) for sequences in documents], np.uint64)
 
     def __len__(self) -> int:
         return len(self.index.length)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tempsae.base import progress
 from tempsae.base.errors import InputError
 from tempsae.store.reader import Store
 
 HELD_OUT_SHARE = 0.1
 HELD_OUT_TOKENS = 1_000_000
+_SHORTEST_COPY = 16  # tokens. A shorter line can recur by chance
+_REMEDY = "Extract more, and different, documents. Cut a long text into records, or give it as a plain .txt file."
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,21 @@ class Split:
 
 
 def split(store: Store) -> Split:
-    if len(store) < 2:
-        raise InputError(f"{store.path} holds one sequence, so none can be held out. Extract more text.")
     _, unit = np.unique(store.index.document, return_inverse=True)
     if unit.max() == 0:
-        progress.warn("The store is one document, so held-out figures come from other sequences of that document.")
-        unit = np.arange(len(store))
+        raise InputError(f"{store.path} holds one document, so none can be held out. {_REMEDY}")
     place = np.random.RandomState(0).permutation(unit.max() + 1)[unit]  # this generator's stream never changes
     tokens = np.cumsum(np.bincount(place, store.index.length))
     count = max(1, min(round(HELD_OUT_SHARE * len(tokens)), np.searchsorted(tokens, HELD_OUT_TOKENS, "right")))
     ordered = np.argsort(place, kind="stable")
-    return Split(ordered[place[ordered] >= count], ordered[place[ordered] < count])
+    training, held_out = ordered[place[ordered] >= count], ordered[place[ordered] < count]
+    if store.site:  # a copy of a training document is not held out
+        content, length = store.document_hashes()[unit], np.bincount(unit, store.index.length)[unit]
+        is_copy = np.isin(content, content[training]) & (length >= _SHORTEST_COPY)
+        held_out = held_out[~is_copy[held_out]]
+    if not len(held_out):
+        raise InputError(f"The documents that {store.path} would hold out are copies of its others. {_REMEDY}")
+    return Split(training, held_out)
 
 
 def first_tokens(store: Store, ids: np.ndarray, tokens: int) -> np.ndarray:
