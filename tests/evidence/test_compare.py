@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 from tempsae_cli.main import invoke
+from tokenizers import Tokenizer, normalizers
 
 import tempsae
 from tempsae import InputError
@@ -19,7 +20,7 @@ from tempsae.graph import matching
 from tempsae.graph.keys import Key, Link
 from tempsae.model.relations import Entries
 from tempsae.runs.folder import Run
-from tempsae.sequences.codes import CodeFiles
+from tempsae.sequences.codes import CodeFiles, Codes
 from tests import planted_circuit as planted
 from tests import tiny
 from tests.graph import worlds
@@ -193,3 +194,40 @@ def test_a_recipe_compares_each_point_of_its_grid_with_the_others(tiny_model, te
     assert "compare" not in tempsae.run(recipe, out=tmp_path / "out", index=0).points[0].steps
     points = tempsae.run(recipe, out=tmp_path / "out").points
     assert [point.edges[0].counterparts[0].run for point in points] == ["seed-2", "seed-1"]
+
+
+def tokenized(run, out, texts, normalizer):
+    """A copy of a run that read these texts under other rules, with one feature that fires on `x`."""
+    backend = Tokenizer.from_file(str(run / "tokenizer.json"))
+    backend.normalizer = normalizer
+    ids = [backend.encode(text).ids for text in texts]
+    tokens, lengths = np.concatenate(ids).astype(np.int32), list(map(len, ids))
+    z = np.zeros((len(tokens), 96), np.float32)
+    z[:, 0] = tokens == backend.token_to_id("x")
+    position = np.concatenate(list(map(np.arange, lengths))).astype(np.int32)
+    codes = Codes(sparse.csr_array(z), np.ones(len(z), bool), position, tokens, np.arange(len(ids)).repeat(lengths))
+    shutil.copytree(run, out)
+    backend.save(str(out / "tokenizer.json"))
+    opened = Run(out)
+    opened.manifest.files["tokenizer.json"] = files.checksum_of(out / "tokenizer.json")
+    opened.held_out_codes, opened.training_codes = [codes], []
+    return opened
+
+
+@pytest.mark.parametrize(
+    "normalizer",
+    [
+        normalizers.NFC(),
+        normalizers.NFKC(),
+        normalizers.BertNormalizer(strip_accents=True, lowercase=True),
+        normalizers.Replace("\n", " "),
+    ],
+    ids=["composed", "compatible", "uncased", "no line ends"],
+)
+def test_a_document_is_the_same_under_any_tokenizers_rules(trained_text_run, tmp_path, normalizer):
+    words = ["cafe\u0301", "E\u0301te\u0301", "\ufb01n", "\uff21\u00a0b", "x", "x\n", "\u1112\u1161\u11ab", "日本"]
+    texts = [" ".join(np.random.default_rng(seed).choice(words, 60)) for seed in range(20)]
+    plain = tokenized(trained_text_run, tmp_path / "plain", texts, normalizers.Sequence([]))
+    shared = shared_codes(plain, tokenized(trained_text_run, tmp_path / "other", texts, normalizer))
+    assert (shared.own != shared.other).nnz == 0 and shared.own.sum() == "".join(texts).count("x")
+    assert shared.own.max() == 1
