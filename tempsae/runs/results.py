@@ -53,6 +53,7 @@ class ResultFiles:
                 elif path.exists():
                     check(content := files.read_record(path, kind))
             except InputError:
+                self._run.require_unchanged()  # which is the likelier cause
                 self._pass_over(path)
                 content = None
             self._run.require_unchanged()

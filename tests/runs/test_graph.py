@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from tempsae.evidence.causal import experiment
 from tempsae.graph.keys import Key, Nodes
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
+from tempsae.runs.results import ResultFiles
 from tests import tiny
 
 
@@ -23,6 +25,15 @@ from tests import tiny
 def run(text_run):
     tempsae.aggregate(text_run, rank="standardised", top=4)
     return text_run
+
+
+@pytest.fixture(scope="module")
+def tested_run(trained_text_run, tmp_path_factory):
+    run = shutil.copytree(trained_text_run, tmp_path_factory.mktemp("tested") / "run")
+    tempsae.aggregate(run, rank="standardised", top=2)
+    tempsae.probe(run, threshold=0)
+    tempsae.intervene(run, samples=4)
+    return run
 
 
 def rows(run):
@@ -48,8 +59,10 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_no_order_of_commands_and_kills_loses_or_changes_a_result(run, seed, monkeypatch):
-    chance, rename, saved = random.Random(seed), os.replace, {}
+def test_no_order_of_commands_and_mishaps_loses_changes_or_moves_a_result(run, text_store, seed, monkeypatch):
+    """Commands are killed, their run is remade under them, and what they saved is damaged."""
+    chance, rename, writing = random.Random(seed), os.replace, ResultFiles.writing
+    saved, kills, tables = {}, [], set()
     monkeypatch.setattr(experiment, "GROUP_TRIALS", 8)
     commands = [
         lambda: tempsae.aggregate(run, rank=chance.choice(["raw", "standardised"]), top=chance.randint(1, 5)),
@@ -59,26 +72,59 @@ def test_no_order_of_commands_and_kills_loses_or_changes_a_result(run, seed, mon
         lambda: tempsae.intervene(run, top=chance.randint(1, 4), samples=chance.choice([4, 5])),
         lambda: tempsae.intervene(run, edge="1:2:1", samples=4, mode=chance.choice(["patch", "steer"])),
     ]
-    kills = 0
-    for command in chance.sample(commands * 3, 18):
+
+    def kill(command):
         writes = iter(range(chance.randint(0, 4), -99, -1))
 
-        def dying(*paths, writes=writes):
+        def dying(*paths):
             if not next(writes):
+                kills.append(command)
                 raise Killed
             rename(*paths)
 
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, suppress(Killed):
             patch.setattr(os, "replace", dying)
-            try:
-                command()
-            except Killed:
-                kills += 1
+            command()
+
+    def overwrite(command):
+        writes = iter(range(chance.randint(0, 1), -99, -1))
+
+        def too_late(self, name):
+            if not next(writes):
+                remake(run, text_store, seed=chance.randrange(1000))
+            return writing(self, name)
+
+        with monkeypatch.context() as patch, pytest.raises(InputError, match="was replaced while"):
+            patch.setattr(ResultFiles, "writing", too_late)
+            command()
+            tempsae.intervene(run, top=2, samples=4, seed=chance.randrange(1000))  # it has work to save
+        assert not saved_results(run)
+        saved.clear()
+        tempsae.aggregate(run, rank="standardised", top=4)
+
+    def damage(command):
+        """Only the damaged table loses rows, and its command makes them again as they were."""
+        command()
+        whole = tempsae.intervene(run, edge="3:4:1", samples=4).edges[0].tests
+        damaged = [run / "evidence/patch.json", run / "work/patch.json"][: chance.randint(1, 2)]
+        for path in damaged:
+            path.write_bytes(path.read_bytes()[: chance.randint(0, 99)])
+        with pytest.warns(UserWarning, match="is damaged"):
+            with pytest.raises(InputError, match="is damaged"):
+                tempsae.info(run, verify=True)
+            assert tempsae.intervene(run, edge="3:4:1", samples=4).edges[0].tests == whole
+        for key in [key for key in saved if key[0] == "patch"]:
+            del saved[key]
+
+    order = chance.sample([kill] * 14 + [overwrite] * 2 + [damage] * 2, 18)
+    for command, mishap in zip(chance.sample(commands * 3, 18), order, strict=True):
+        mishap(command)
         now = rows(run)
         assert saved.items() <= now.items()
-        saved = now
+        saved.update(now)
+        tables.update(name for name, _, _ in now)
         tempsae.info(run, verify=True)
-    assert kills >= 3 and len({name for name, _, _ in saved}) >= 4
+    assert len(kills) >= 3 and len(tables) >= 4
 
 
 def test_a_second_selection_computes_only_its_new_edges(run):
@@ -207,3 +253,61 @@ def test_only_the_features_that_were_kept_were_weighed(run):
     opened = Run(run)
     opened.relations = replace(opened.relations, kept=opened.relations.kept[:3])
     assert opened.was_weighed(0, 2) and not opened.was_weighed(0, 3) and not opened.was_weighed(3, 0)
+
+
+def remake(run, store, **changes):
+    tempsae.train(store, out=run, overwrite=True, **tiny.TRAINING | {"tokens": "2k"} | changes)
+
+
+def saved_results(run):
+    return [path.name for pattern in ("evidence/*", "features/*", "work/*.json", "**/selection.json") for path in run.glob(pattern)]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda run: tempsae.intervene(run, samples=4),
+        lambda run: tempsae.probe(run),
+        lambda run: tempsae.aggregate(run, rank="raw", top=2),
+    ],
+    ids=["intervene", "probe", "aggregate"],
+)
+def test_no_result_reaches_a_run_that_took_the_folder_meanwhile(run, text_store, command, monkeypatch):
+    writing = ResultFiles.writing
+
+    def too_late(self, name):
+        remake(run, text_store)
+        return writing(self, name)
+
+    monkeypatch.setattr(ResultFiles, "writing", too_late)
+    with pytest.raises(InputError, match="was replaced while"):
+        command(run)
+    assert not saved_results(run) and tempsae.info(run, verify=True).finished
+
+
+def test_a_run_that_was_deleted_is_not_brought_back_by_a_result(run):
+    graph = Graph(Run(run))
+    shutil.rmtree(run)
+    with pytest.raises(InputError, match="was replaced while"):
+        graph.table("mine").add({}, {"1:2:1": {"mine": 1}})
+    assert not run.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("evidence/passages.json", '"examples"', '"exampels"'),
+        ("evidence/passages.json", '"origin"', '"orign"'),
+        ("evidence/counts.json", '"lift"', '"lfit"'),
+        ("evidence/counts.json", '"key": "', '"key": "9'),
+        ("evidence/patch.json", '"verdict"', '"verdct"'),
+        ("features/cards.json", '"label"', '"lable"'),
+    ],
+)
+def test_a_misspelt_key_names_its_file(tested_run, tmp_path, name, right, wrong):
+    run = shutil.copytree(tested_run, tmp_path / "run")
+    (run / name).write_text((run / name).read_text().replace(right, wrong))
+    with pytest.warns(UserWarning, match=f"{name} is damaged"):
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            tempsae.info(run, verify=True)
+        assert tempsae.show(run, edge="1:2:1", feature=1).edges
