@@ -36,7 +36,7 @@ def ranked(circuit: Circuit, options: SelectionOptions) -> list[Link]:
     if is_general := options.rank == "general":
         spelled, n = Vocabulary(circuit.path, circuit.site).spelled, len(circuit.nodes)
         next_tokens = (replace(codes, tokens=np.roll(codes.tokens, -1)) for codes in circuit.training_codes)
-        own, awaited = (FeatureTokens.of(text, n, spelled) for text in (circuit.training_codes, next_tokens))
+        own, awaited = (FeatureTokens.counted(text, n, spelled) for text in (circuit.training_codes, next_tokens))
         repetition = own.profile[source].multiply(awaited.profile[target]).sum(1)
         score = np.sqrt(score) * _chance(circuit) * (1 - _REPETITION * repetition)
         words = [word if own.purity[node] > _PURE else node for node, word in enumerate(own.word)]

@@ -37,7 +37,7 @@ _COVERS = ((WINDOWS[:, :1] <= _LAGS) & (WINDOWS[:, 1:] >= _LAGS)).astype(np.floa
 
 
 @dataclass(frozen=True)
-class Firings:
+class FeatureFirings:
     feature: int
     places: np.ndarray
     values: np.ndarray
@@ -57,14 +57,14 @@ class TokenLine:
         self.kinds[self._place], self.used[self._place], self.size = kind, mask, int(mask.sum())
         self._by_kind = np.split(self._place[np.argsort(kind, kind="stable")], np.cumsum(np.bincount(kind))[:-1])
 
-    def firings(self) -> Iterator[Firings]:
+    def firings(self) -> Iterator[FeatureFirings]:
         """Of each feature that fires."""
         blocks = 1 + sum(codes.z.nnz for codes in self._codes) // _ENTRIES
         for block in np.array_split(np.arange(self._codes.n), min(blocks, self._codes.n)):
             z = sparse.vstack([codes.z[:, block[0] : block[-1] + 1] for codes in self._codes], format="csr").tocsc()
             for feature, start, stop in zip(block.tolist(), z.indptr[:-1], z.indptr[1:], strict=True):
                 if stop > start:
-                    yield Firings(feature, self._place[z.indices[start:stop]], z.data[start:stop].astype(float))
+                    yield FeatureFirings(feature, self._place[z.indices[start:stop]], z.data[start:stop].astype(float))
 
     def characters(self, place: int, vocabulary: Vocabulary) -> str:
         """The whole characters that the token at this place is a part of."""
@@ -73,7 +73,7 @@ class TokenLine:
         start, stop = blanks[blanks < _GAP].max(initial=-1) + 1, blanks[blanks > _GAP].min(initial=len(kinds))
         return vocabulary.passage(self.ids[kinds[start:stop]].tolist(), [int(_GAP - start)], 0, 0)[0]
 
-    def correlation(self, rule: Rule, firings: Firings) -> float | None:
+    def correlation(self, rule: Rule, firings: FeatureFirings) -> float | None:
         """Over the used tokens. None if the rule holds at all of them or at none."""
         holds = np.zeros(len(self.kinds), bool)
         for kind, token in zip(np.searchsorted(self.ids, rule.tokens).tolist(), rule.tokens, strict=True):
@@ -116,7 +116,7 @@ class Words:
 def words_of(line: TokenLine, found: Mapping[int, Found], vocabulary: Vocabulary) -> dict[int, Words]:
     """A token that holds part of a character is given as the characters that it is part of where the feature fires."""
 
-    def texts(token: int, firings: Firings, lags: range) -> Counter[str]:
+    def texts(token: int, firings: FeatureFirings, lags: range) -> Counter[str]:
         if BROKEN not in (piece := vocabulary.piece(token)):
             return Counter([piece])
         places = (firings.places[:, None] - np.array(lags)).ravel()
@@ -125,7 +125,7 @@ def words_of(line: TokenLine, found: Mapping[int, Found], vocabulary: Vocabulary
         whole = Counter(text for place in sample if CUT not in (text := line.characters(place, vocabulary)))
         return whole or Counter([vocabulary.spelled(token)])
 
-    def words(one: Found, firings: Firings) -> Words:
+    def words(one: Found, firings: FeatureFirings) -> Words:
         lags = range(one.rule.lag_low, one.rule.lag_high + 1) if one.rule else range(1)
         leading = [text for token in one.leading for text, _ in texts(token, firings, lags).most_common(3)]
         top: dict[str, int] = {}
@@ -160,7 +160,7 @@ class _Windows:
             of_lag.index_add_(0, starts + self._kinds.index_select(0, at - lag), added)
         return (self._covers @ sums).unflatten(1, (-1, self._count))[..., :-1].transpose(0, 1)
 
-    def candidates(self, features: list[Firings]) -> tuple[Tensor, Tensor, Tensor]:
+    def candidates(self, features: list[FeatureFirings]) -> tuple[Tensor, Tensor, Tensor]:
         """As [features, windows, candidates]: the likeliest kinds, their activation above the mean, and their reach."""
         steps = [-(-len(one.values) // _FIRINGS) for one in features]
         sums = self._sums([(one.places[::n], one.values[::n] * n) for one, n in zip(features, steps, strict=True)])
@@ -186,7 +186,7 @@ def _greedy(excess: Tensor, reach: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 
 def _best(
-    line: TokenLine, firings: Firings, kinds: np.ndarray, excess: np.ndarray, estimates: np.ndarray
+    line: TokenLine, firings: FeatureFirings, kinds: np.ndarray, excess: np.ndarray, estimates: np.ndarray
 ) -> tuple[Rule | None, list[int]]:
     """The best window's rule and leading tokens. Kinds come in falling order of excess, which is -inf if unchosen."""
     scale = (firings.values @ firings.values - firings.values.sum() ** 2 / line.size + 1e-30) ** -0.5
@@ -202,7 +202,7 @@ def _best(
     return best[1:]
 
 
-def _top_tokens(line: TokenLine, firings: Firings, count: int = _TOP_TOKENS) -> Iterable[tuple[int, int]]:
+def _top_tokens(line: TokenLine, firings: FeatureFirings, count: int = _TOP_TOKENS) -> Iterable[tuple[int, int]]:
     kinds = line.kinds[firings.places]
     total, fired = np.bincount(kinds, firings.values**2), np.bincount(kinds)
     top = np.argpartition(-total, min(count, len(total) - 1))[:count]

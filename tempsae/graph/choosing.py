@@ -52,7 +52,7 @@ def by_generality(
     relations: Relations, options: SelectionOptions, training: Training, device: torch.device
 ) -> list[Link]:
     codes, documents = training.codes, len(training.codes.documents())
-    tokens = FeatureTokens.of(codes, relations.n, training.piece)
+    tokens = FeatureTokens.counted(codes, relations.n, training.piece)
     edges = ranking.eligible(relations, relations.edges, options)
 
     def best(links: list[Link], score: np.ndarray, shortlist: int) -> list[Link]:
@@ -106,5 +106,7 @@ def own_lags(
     if codes is None:
         return [(lag, lag) for lag in (min_lag + np.abs(weights).argmax(1)).tolist()]
     source, target = np.array(pairs).T
-    low, high = Profiles.of(codes, source, target, relations.tau).ranges(np.where(weights.sum(1) < 0, -1, 1), min_lag)
+    low, high = Profiles.summed(codes, source, target, relations.tau).ranges(
+        np.where(weights.sum(1) < 0, -1, 1), min_lag
+    )
     return list(zip(low.tolist(), high.tolist(), strict=True))

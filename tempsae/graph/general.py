@@ -41,7 +41,7 @@ def delayed(
     """A link for each pair of `edges` that stands out over some range of lags, and its score."""
     pairs, pair = np.unique(edges.source * relations.n + edges.target, return_inverse=True)
     (source, target), sign = np.divmod(pairs, relations.n), np.sign(np.bincount(pair, edges.weight))
-    profiles = Profiles.of(codes, source, target, relations.tau, device)
+    profiles = Profiles.summed(codes, source, target, relations.tau, device)
     low, high = profiles.ranges(sign, min_lag)
     after, before, chance, peak = profiles.within(low, high)
     usual = np.where(sign > 0, np.maximum(before, chance), np.minimum(before, chance))

@@ -27,7 +27,7 @@ class Profiles:
     tokens: float
 
     @classmethod
-    def of(
+    def summed(
         cls,
         chunks: Iterable[Codes],
         source: np.ndarray,

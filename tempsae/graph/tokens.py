@@ -22,7 +22,7 @@ class FeatureTokens:
     profile: sparse.csr_array  # [n, vocabulary] at unit length
 
     @classmethod
-    def of(cls, chunks: Iterable[Codes], n: int, piece: Callable[[int], str] | None) -> "FeatureTokens":
+    def counted(cls, chunks: Iterable[Codes], n: int, piece: Callable[[int], str] | None) -> "FeatureTokens":
         """`piece` gives a token's text. Without it there are no tokens, and each feature is a word of its own."""
         if piece is None:
             return cls(list(range(n)), np.ones(n), np.ones(n), None, sparse.eye_array(n, format="csr"))

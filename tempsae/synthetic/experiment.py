@@ -9,7 +9,7 @@ from tempsae.artifacts import files, folders
 from tempsae.base import devices, progress
 from tempsae.settings.synth import SynthSettings
 from tempsae.synthetic import square_experiment
-from tempsae.synthetic.outcome import SCORES, Figures, Outcome
+from tempsae.synthetic.recovery import SCORES, Figures, Recovery
 from tempsae.synthetic.worlds import World
 
 
@@ -21,7 +21,7 @@ def scores(settings: SynthSettings) -> Figures:
     return _solve(world, settings, device, None).figures
 
 
-def _solve(world: World | None, settings: SynthSettings, device: torch.device, out: Path | None) -> Outcome:
+def _solve(world: World | None, settings: SynthSettings, device: torch.device, out: Path | None) -> Recovery:
     if world:
         return square_experiment.solve(world, settings, out, settings.essential())
     from tempsae.synthetic import sparse_experiment

@@ -19,7 +19,7 @@ from tempsae.settings.training import TrainSettings
 from tempsae.store.from_array import ArrayFile
 from tempsae.store.reader import Store
 from tempsae.synthetic import scores
-from tempsae.synthetic.outcome import Figures, Outcome
+from tempsae.synthetic.recovery import Figures, Recovery
 from tempsae.synthetic.sparse import POSITIONS, TAU, SparseWorld
 
 _TOPK = 8
@@ -28,7 +28,7 @@ _FRESH_SEQUENCES = 512
 _PRESENT = 0.2  # the lasso leaves faint entries beside the planted ones, which are 0.55 and more
 
 
-def solve(settings: SynthSettings, device: torch.device, folder: Path, identity: dict[str, Any]) -> Outcome:
+def solve(settings: SynthSettings, device: torch.device, folder: Path, identity: dict[str, Any]) -> Recovery:
     """Train a run in `folder` on the observations alone."""
     started, n = time.perf_counter(), 2 * settings.dim
     sequences = math.ceil((settings.samples or _TOKENS_PER_DIMENSION * settings.dim) / POSITIONS)
@@ -62,4 +62,4 @@ def solve(settings: SynthSettings, device: torch.device, folder: Path, identity:
     )
     mixing = model.dictionary.weights["W_dec"].T.to(device)
     planted = {"A": directions.T, "B": truth[1:], "M": truth[0]}
-    return Outcome(figures, planted, match.estimate(mixing, found[1:], found[0]), [])
+    return Recovery(figures, planted, match.estimate(mixing, found[1:], found[0]), [])

@@ -16,7 +16,7 @@ from tempsae.fit.square.solver import SquareFit
 from tempsae.sequences.batch import Batch
 from tempsae.settings.synth import SynthSettings
 from tempsae.synthetic import adam, scores
-from tempsae.synthetic.outcome import Figures, Outcome
+from tempsae.synthetic.recovery import Figures, Recovery
 from tempsae.synthetic.worlds import World, plant
 
 _FRESH_SAMPLES = 2**15
@@ -40,7 +40,7 @@ def default_samples(dim: int) -> int:
     return max(dim**2, 4_000_000 if dim <= 16 else 1_000_000 if dim <= 128 else 500_000)
 
 
-def solve(world: World, settings: SynthSettings, folder: Path | None, identity: dict[str, Any]) -> Outcome:
+def solve(world: World, settings: SynthSettings, folder: Path | None, identity: dict[str, Any]) -> Recovery:
     """On the world's device. Also saves the answer as a run, if given a folder."""
     started = time.perf_counter()
     solved, samples = _by_ica(world, settings) if settings.solver == "ica" else _by_adam(world, settings)
@@ -68,7 +68,7 @@ def solve(world: World, settings: SynthSettings, folder: Path | None, identity: 
             folder, solved, Batch.of_array(fresh[: math.ceil(_SAVED_SAMPLES / world.steps)].cpu()), identity
         )
     known = {"A": world.mixing, "offset": world.offset, "B": world.lagged, "M": world.instantaneous}
-    return Outcome(figures, known, match.estimate(fit.mixing, b, m), fit.doubts)
+    return Recovery(figures, known, match.estimate(fit.mixing, b, m), fit.doubts)
 
 
 def _by_ica(world: World, settings: SynthSettings) -> tuple[SquareFit, int]:

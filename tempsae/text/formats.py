@@ -65,7 +65,7 @@ class Reader:
             else:
                 yield from self._text(stream)
 
-    def _text(self, stream: streams.Stream) -> Iterator[Document]:
+    def _text(self, stream: streams.ByteStream) -> Iterator[Document]:
         if streams.is_binary(stream, self.encoding):
             raise InputError(
                 f"{self.name} holds binary data, not text. Give text, JSON Lines, CSV or Parquet. "

@@ -46,7 +46,7 @@ def open_stdin(fields: Fields, encoding: str | None) -> Source:
 
 def open_pipe(pipe: IO[bytes], name: str, fields: Fields, encoding: str | None) -> Source:
     """Standard input, or a named pipe such as the shell makes for <(command)."""
-    stream = streams.Stream(pipe, _HASHED_BYTES)
+    stream = streams.ByteStream(pipe, _HASHED_BYTES)
     identity = {"name": "-", "xxh3": xxhash.xxh3_64_hexdigest(stream.peek())}
     rest = Reader(name, fields, encoding).stream(stream)
     start = streams.take(rest, _CHECKED_BYTES // 4, attrgetter("size"))

@@ -20,7 +20,7 @@ BLOCK = 1 << 16
 _CONTROLS = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
 
 
-class Stream(io.BufferedReader):
+class ByteStream(io.BufferedReader):
     """Buffers a buffered file again, so that `peek` fills up even from a slow pipe. Its owner closes the file."""
 
     def __init__(self, file: Any, peeked: int = BLOCK) -> None:
@@ -42,26 +42,26 @@ def unreadable(error: OSError) -> InputError:
 
 
 @contextmanager
-def decompressed(file: io.BufferedReader, name: str) -> Iterator[Stream]:
+def decompressed(file: io.BufferedReader, name: str) -> Iterator[ByteStream]:
     try:
-        yield Stream(xopen(file, "rb", threads=0))
+        yield ByteStream(xopen(file, "rb", threads=0))
     except (TempsaeError, MemoryError):
         raise
     except Exception as error:  # each codec has errors of its own
         raise InputError(f"{name} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
-def head(stream: Stream, encoding: str | None) -> str:
+def head(stream: ByteStream, encoding: str | None) -> str:
     """Roughly the start of the text, which stays unread."""
     return stream.peek().decode(encoding or json.detect_encoding(stream.peek()), "replace").removeprefix("\ufeff")
 
 
-def is_binary(stream: Stream, encoding: str | None) -> bool:
+def is_binary(stream: ByteStream, encoding: str | None) -> bool:
     start = head(stream, encoding or ("latin-1" if b"\0" in stream.peek()[:2] else None))[:4096]
     return len(_CONTROLS.findall(start)) > max(1, len(start) / 50) or "\0" in start[:4] or start.startswith("%PDF-")
 
 
-def lines(stream: Stream, name: str, encoding: str | None, remedy: str, longest: int = -1) -> Iterator[str]:
+def lines(stream: ByteStream, name: str, encoding: str | None, remedy: str, longest: int = -1) -> Iterator[str]:
     """With every kind of line end as LF. A line of over `longest` characters comes in pieces."""
     text = io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek()))
     line = 1

@@ -21,7 +21,7 @@ FENCE = "```"
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     line: int  # from 1
     delimiter: str
     names: list[str]
@@ -42,7 +42,7 @@ def looks_like_table(lines: Sequence[str], fields: Fields) -> bool:
     )
 
 
-def _is_bare_header(row: Header, lines: Sequence[str]) -> bool:
+def _is_bare_header(row: HeaderRow, lines: Sequence[str]) -> bool:
     """Several short names, with no space after a comma as prose has."""
     is_short = all(re.fullmatch(r"[^=\"'<>{}]{0,60}", name) for name in row.names)
     return len(row.names) > 1 and is_short and row.delimiter + " " not in lines[row.line - 1]
@@ -69,7 +69,7 @@ def read_table(lines: Iterator[str], fields: Fields, name: str) -> records.Recor
 
 
 def rows(
-    lines: Iterator[str], header: Header, name: str, spaced: bool = True, quoted: bool = True
+    lines: Iterator[str], header: HeaderRow, name: str, spaced: bool = True, quoted: bool = True
 ) -> Iterator[tuple[str, list[str]]]:
     """The rows below a header, each with its place. Blank ones, and the header again in joined files, are left out."""
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -94,16 +94,16 @@ def rows(
             yield where, row
 
 
-def headers(lines: Sequence[str], *fields: str) -> list[Header]:
+def headers(lines: Sequence[str], *fields: str) -> list[HeaderRow]:
     """Each of the first lines, read as a header with a delimiter that sets `fields` apart, if any does."""
     found = []
     for number, line in [pair for pair in enumerate(lines, 1) if _has_content(pair[1])][: _TITLE_LINES + 1]:
-        ways = [Header(number, mark, _split(line, mark)) for mark in (_commonest_delimiter(line), *_DELIMITERS)]
+        ways = [HeaderRow(number, mark, _split(line, mark)) for mark in (_commonest_delimiter(line), *_DELIMITERS)]
         found.append(next((way for way in ways if all(records.matches(f, way.names) for f in fields)), ways[0]))
     return found
 
 
-def _text_header(lines: list[str], fields: Fields, name: str) -> Header:
+def _text_header(lines: list[str], fields: Fields, name: str) -> HeaderRow:
     """The first row that names the field, unless a row above it is wide enough to be the header."""
     found = headers(lines, fields.text)
     for index, row in enumerate(found):
@@ -117,7 +117,7 @@ def _text_header(lines: list[str], fields: Fields, name: str) -> Header:
     raise fields.missing(first.names, f"{name}, line {first.line}")
 
 
-def _only_titles(above: list[Header], header: Header, lines: list[str]) -> bool:
+def _only_titles(above: list[HeaderRow], header: HeaderRow, lines: list[str]) -> bool:
     """Whether the rows above are narrower than the header, or are a block of notes set apart from it."""
     width = sum(map(bool, header.names))
     if width == 1:
@@ -127,7 +127,7 @@ def _only_titles(above: list[Header], header: Header, lines: list[str]) -> bool:
     return max(widths, default=0) < width or (set_apart and " " not in lines[header.line - 1])
 
 
-def _is_quoted(lines: list[str], header: Header) -> bool:
+def _is_quoted(lines: list[str], header: HeaderRow) -> bool:
     """Tab-separated files often are not: every line is a whole row, and quotes open but do not close."""
     cells = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
     return (
@@ -137,7 +137,7 @@ def _is_quoted(lines: list[str], header: Header) -> bool:
     )
 
 
-def _wrong_width(row: list[str], header: Header, where: str) -> InputError:
+def _wrong_width(row: list[str], header: HeaderRow, where: str) -> InputError:
     return InputError(
         f"{where}: the header has {len(header.names)} columns, but this row has {len(row)}. Put quotes around "
         f"a cell that holds {header.delimiter!r} or a line break, and remove rows that are not data."

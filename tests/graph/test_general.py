@@ -95,7 +95,7 @@ def test_a_topic_looks_like_chance_and_a_negative_pair_gets_its_range():
     z[:, :, 5] = worlds.fire(generator, z.shape[:2], 0.04)
     for lag in (2, 3, 4):
         z[:, lag:, 2] *= z[:, :-lag, 5] == 0
-    profiles = Profiles.of([codes_of(z.reshape(-1, 20), [64] * 2000)], np.array([0, 5]), np.array([1, 2]), 8)
+    profiles = Profiles.summed([codes_of(z.reshape(-1, 20), [64] * 2000)], np.array([0, 5]), np.array([1, 2]), 8)
     np.testing.assert_allclose(profiles.after[0] / profiles.chance[0], 1, atol=0.08)
     assert [bound[1] for bound in profiles.ranges(np.array([1, -1]), 1)] == [2, 4]
 

@@ -9,7 +9,7 @@ from scipy.special import erfc
 from tempsae.base.devices import CPU
 from tempsae.fit.square.evidence import Evidence
 from tempsae.fit.square.relaxation import relax
-from tempsae.fit.square.search import Graph, margin, search
+from tempsae.fit.square.search import AcyclicGraph, margin, search
 
 _FALSE_DISCOVERIES = 0.01  # the expected share of B's kept entries that are really zero
 _DECISIVE = 5.0  # nats
@@ -61,7 +61,7 @@ def _discoveries(lagged: np.ndarray, error: np.ndarray, combination: np.ndarray,
     return chances <= passing.max(initial=-1.0)
 
 
-def _doubts(graph: Graph, b: np.ndarray) -> list[str]:
+def _doubts(graph: AcyclicGraph, b: np.ndarray) -> list[str]:
     n = len(graph.columns)
     doubts = []
     share = (b != 0).mean((0, 1))

@@ -18,7 +18,7 @@ _GAIN = 0.05  # nats; anything less is rounding
 _GUESSED = 0.05  # the least weight at which the first guess proposes an edge
 
 
-class Graph:
+class AcyclicGraph:
     """The edges out of each feature. It never holds a cycle."""
 
     def __init__(self, evidence: Evidence, guess: np.ndarray) -> None:
@@ -75,9 +75,9 @@ class Graph:
         return list(TopologicalSorter(dict(enumerate(self.sources))).static_order())
 
 
-def search(evidence: Evidence, guess: np.ndarray) -> Graph:
+def search(evidence: Evidence, guess: np.ndarray) -> AcyclicGraph:
     """Start from the guess's strongest acyclic part."""
-    graph = Graph(evidence, guess)
+    graph = AcyclicGraph(evidence, guess)
     # Clear edges go first, so that no doubtful one can bar them by being part of a cycle.
     for stage, toll in enumerate(_TOLLS):
         if stage and evidence.n >= ENOUGH:
@@ -88,7 +88,7 @@ def search(evidence: Evidence, guess: np.ndarray) -> Graph:
     return graph
 
 
-def _settle(graph: Graph, stage: str) -> None:
+def _settle(graph: AcyclicGraph, stage: str) -> None:
     n = graph.evidence.n
     for source, column in enumerate(graph.columns):
         graph.put(source, graph.evidence.fit(source, [column.targets], column)[0])
@@ -112,7 +112,7 @@ def _settle(graph: Graph, stage: str) -> None:
             return
 
 
-def margin(graph: Graph, source: int) -> list[float]:
+def margin(graph: AcyclicGraph, source: int) -> list[float]:
     """For each edge out of the source, how many nats worse the column is without it."""
     column = graph.columns[source]
     return [
@@ -121,7 +121,7 @@ def margin(graph: Graph, source: int) -> list[float]:
     ]
 
 
-def _improve(graph: Graph, source: int) -> None:
+def _improve(graph: AcyclicGraph, source: int) -> None:
     """Change one of the source's edges at a time, for as long as that lowers the cost."""
     evidence, column = graph.evidence, graph.columns[source]
     barred = graph.upstream(source) | set(np.flatnonzero(evidence.silent).tolist())
@@ -143,7 +143,7 @@ def _improve(graph: Graph, source: int) -> None:
         column = best
 
 
-def _try_afresh(graph: Graph, source: int) -> None:
+def _try_afresh(graph: AcyclicGraph, source: int) -> None:
     """Rebuild the source's edges from none: several wrong edges can together imitate one right one."""
     old = graph.columns[source]
     if len(old.targets) > 1:
@@ -159,7 +159,7 @@ def _without_each(evidence: Evidence, source: int, column: Column) -> list[Colum
     return evidence.fit(source, fewer, column) if fewer else []
 
 
-def _candidates(graph: Graph, source: int, column: Column, barred: set[int]) -> list[int]:
+def _candidates(graph: AcyclicGraph, source: int, column: Column, barred: set[int]) -> list[int]:
     """The most promising new targets: overall, next to the present ones, and among those with no source."""
     taken = barred | set(column.targets)
     scores = graph.evidence.screening_scores(source, column)
@@ -170,7 +170,7 @@ def _candidates(graph: Graph, source: int, column: Column, barred: set[int]) -> 
     return sorted({i for group in groups for i in islice(group, _CANDIDATES)} - taken)
 
 
-def _try_reversing(graph: Graph, source: int, target: int) -> None:
+def _try_reversing(graph: AcyclicGraph, source: int, target: int) -> None:
     """Let the two features trade their columns of B, which turns the edge round, if that costs less."""
     evidence = graph.evidence
     old = {feature: graph.columns[feature] for feature in (source, target)}

@@ -25,7 +25,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Recovery:
     figures: Figures
     truth: dict[str, Tensor]  # A [d, n], B [lags, n, n] and M [n, n]
     estimate: dict[str, Tensor]  # the same, in the truth's order and units
