@@ -29,8 +29,7 @@ class InfoResult:
 def info(settings: InfoSettings) -> InfoResult:
     """Describe a store or a run."""
     from tempsae.artifacts import folders
-    from tempsae.reporting.status import describe_run
-    from tempsae.store.describe import describe_store
+    from tempsae.reporting.status import describe_run, describe_store
 
     folder = Path(settings.path)
     kind = folders.kind_of(folder)

@@ -1,4 +1,4 @@
-"""What `info` says of a run."""
+"""What `info` says of a store or a run."""
 
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,31 @@ from tempsae.runs.circuit import Circuit, open_run
 from tempsae.runs.folder import read_log
 from tempsae.runs.graph import Graph, State
 from tempsae.settings.registry import analyses
+from tempsae.store import masked
+from tempsae.store.manifest import group_sizes, read_manifest, read_parts
 
 _SHOWN = "site activation k features tau tokens groups relations doubts quality settings plan"
+
+
+def describe_store(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:
+    """Whether it is finished, and the details."""
+    from tempsae.store.reader import Store
+
+    manifest = read_manifest(folder)
+    parts, missing = read_parts(folder, manifest)
+    details = {**manifest.settings, "width": manifest.width, "outlier_cutoff": manifest.outlier_cutoff}
+    details |= {key: sum(getattr(part, key) for part in parts) for key in ("documents", "sequences", "tokens")}
+    details["bytes"] = sum(shard.bytes for part in parts for shard in part.shards)
+    if counts := masked.total(folder, manifest, parts):
+        details["masked"] = counts
+    if sizes := group_sizes(parts):
+        details["documents_by_group"] = sizes
+    if missing:
+        return False, details | {"unfinished_shares": [f"{index}/{manifest.parts}" for index in missing]}
+    store = Store(folder)
+    if verify:
+        _ = store.index  # which checks every shard
+    return True, details
 
 
 def describe_run(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:

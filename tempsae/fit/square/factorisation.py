@@ -1,19 +1,32 @@
-"""From the lag matrices K_l of the independent components to a sparse B and M, with B_l = K_l (I - M)."""
+"""From the lag matrices K_l of the independent components to a sparse B and M, with B_l = K_l (I - M).
 
+The search starts from a guess at M, found by gradient descent over all its entries at once:
+
+    minimise  sum_j log mean_r sqrt(B[r, j]^2 + s_j^2) - log |det(I - M)| + penalty |M|_1,   B = K (I - M)
+
+K is the stacked lag matrices [rows, n] and s_j the standard error of its column j. The first term is low
+when a column is sparse. The determinant is 1 for an acyclic M, and stops two columns from both shrinking to
+the same sparse vector. That is what orients the edges, which regressing one column at a time cannot do.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.special import erfc
+from torch import Tensor
 
+from tempsae.base import progress
 from tempsae.base.devices import CPU
 from tempsae.fit.square.evidence import Evidence
-from tempsae.fit.square.relaxation import relax
 from tempsae.fit.square.search import AcyclicGraph, margin, search
+from tempsae.kernels.matmul import product
 
 _FALSE_DISCOVERIES = 0.01  # the expected share of B's kept entries that are really zero
 _DECISIVE = 5.0  # nats
 _DENSE = 0.5
+_STEPS, _RATE, _PENALTY = 300, 0.05, 0.5  # of the first guess
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ def factorise(lagged: np.ndarray, error: np.ndarray, rotation_variance: float, d
     evidence = Evidence(lagged[live], error[live])
     noise = evidence.noise.mean(0)
     stacked = (lagged[live] / noise[:, None, None]).reshape(-1, n)
-    guess = relax(*(torch.from_numpy(x).float().to(device) for x in (stacked, (evidence.noise / noise).mean(1))))
+    guess = _first_guess(*(torch.from_numpy(x).float().to(device) for x in (stacked, (evidence.noise / noise).mean(1))))
     graph = search(evidence, guess.cpu().numpy())
     m = graph.matrix()
     b = np.zeros_like(lagged)
@@ -50,6 +63,30 @@ def factorise(lagged: np.ndarray, error: np.ndarray, rotation_variance: float, d
         kept = _discoveries(lagged[lag], error[lag], identity - m, _FALSE_DISCOVERIES)
         b[lag] = np.where(kept, lagged[lag] @ (identity - m), 0.0)
     return Factors(b, m, graph.order(), _doubts(graph, b[live]))
+
+
+def _first_guess(stacked: Tensor, noise: Tensor) -> Tensor:
+    """A nearly sparse M [n, n], which may have cycles."""
+    rows, n = stacked.shape
+    smoothing = noise.square()
+    penalty = _PENALTY * math.sqrt(math.log(n) / rows)
+    identity = torch.eye(n, device=stacked.device)
+    m, momentum = torch.zeros_like(identity), torch.zeros_like(identity)
+    for step in range(_STEPS):
+        b = product(stacked, identity - m)
+        size = (b * b + smoothing).sqrt()
+        weight = 1 / size / size.sum(0)
+        gradient = torch.linalg.inv(identity - m).T - product(stacked.T, b * weight)
+        momentum += 0.2 * (gradient.clamp(-2, 2) - momentum)
+        if step % 10 == 0:
+            curvature = product(stacked.square().T, weight)
+        # A nearly empty column makes the loss so steep that a common step would overshoot.
+        rate = min(1.0, 2 * (1 - step / _STEPS)) / curvature.clamp(min=1 / _RATE)
+        m -= rate * momentum
+        m -= m.clamp(-rate * penalty, rate * penalty)
+        m.fill_diagonal_(0)
+        progress.step("Sparse factorisation", step + 1, _STEPS)
+    return m
 
 
 def _discoveries(lagged: np.ndarray, error: np.ndarray, combination: np.ndarray, rate: float) -> np.ndarray:
