@@ -63,9 +63,8 @@ def test_lines(test: CausalTest, width: int, coloured: bool) -> Iterator[Text]:
         yield text(f"heads: {', '.join(map(str, test.heads))}{swapped}", "dim")
     if test.prediction_kl is not None:
         raised = "".join(f" «{token}»" for token in test.predicts or ())
-        yield text(
-            f"moves the prediction by {figure(test.prediction_kl)} nats{raised and ', and raises'}{raised}", "dim"
-        )
+        moves = f"moves the prediction by {figure(test.prediction_kl)} nats"
+        yield text(f"{moves}, and raises{raised}" if raised else moves, "dim")
     for when, example in vars(test.edited).items() if test.edited else ():
         label = text(f"{when:<6} {figure(example.target_activation):>6}  ", "dim")
         yield label + passage(example, width - label.cell_len, coloured)

@@ -53,12 +53,7 @@ def _parts(result: object) -> Iterator[RenderableType]:
         case results.ProbeResult():
             yield from (Edges(result, "example", _faint(result)), Text(), text(f"{result.summary()}."))
         case results.EvalResult():
-            yield from (
-                Edges(result, "evidence"),
-                Text(),
-                text(f"On {result.summary()}", "bold"),
-                _eval(result),
-            )
+            yield from (Edges(result, "evidence"), Text(), text(f"On {result.summary()}", "bold"), _eval(result))
         case results.CompareResult():
             yield from compared(result)
         case results.ExplainResult():

@@ -80,7 +80,8 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> Checksum:
     header, parts, end = json.loads(empty[8:]), [], 0
     for name, entry in header.items():
         array = np.asarray(arrays[name], arrays[name].dtype.newbyteorder("<"))
-        entry.update(shape=array.shape, data_offsets=[end, end := end + array.nbytes])
+        entry.update(shape=array.shape, data_offsets=[end, end + array.nbytes])
+        end += array.nbytes
         parts.append(array.ravel().view(np.uint8).data)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

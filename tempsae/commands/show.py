@@ -59,11 +59,8 @@ def show(settings: ShowSettings) -> ShowResult:
     from tempsae.features.search import search
     from tempsae.graph.ranking import by_lag
 
-    graph, name, pairs = (
-        lookup.labelled_graph(settings.run, settings.labels, settings.name),
-        settings.name,
-        settings.pairs(),
-    )
+    name, pairs = settings.name, settings.pairs()
+    graph = lookup.labelled_graph(settings.run, settings.labels, name)
     run, nodes = graph.run, list(map(graph.nodes.number, settings.feature))
     if run.site and not graph.cards:
         progress.note(f"`tempsae probe {run.path}` gives every feature a label and passages.")

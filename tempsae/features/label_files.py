@@ -101,7 +101,7 @@ def _explanations(files: list[Path], path: Path, wanted: str | None) -> Iterator
             found = saes.setdefault(f"{record['modelId']}/{record['layer']}", {})
             if str(record["description"] or "").strip():
                 found.setdefault(str(record["index"]), (where, str(record["index"]), record["description"]))
-    listed = ", ".join(repr(name[:80]) for name in list(saes)[:4]) + ", ..." * (len(saes) > 4)
+    listed = ", ".join(repr(name[:80]) for name in list(saes)[:4]) + (", ..." if len(saes) > 4 else "")
     if wanted and saes and wanted not in saes:
         raise InputError(f"{path} explains {listed}, but this run's SAE is {wanted!r}. Give that SAE's explanations.")
     if not wanted and len(saes) > 1:

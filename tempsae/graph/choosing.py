@@ -42,10 +42,9 @@ def by_weight_in_group(relations: Relations, options: SelectionOptions, training
     """The paper's order, among the edges that the group's documents bear out."""
     links = by_weight(relations, replace(options, top=max(2 * _SHORTLIST, 3 * options.top)))
     kept = _in_group(links, tally(training.codes, links), training.against) > 0
-    kinds = (
-        [link for link, ok in zip(links, kept, strict=True) if ok and bool(link.lag) == late] for late in (True, False)
-    )
-    return [link for kind in kinds for link in kind[: options.top]]
+    links = [link for link, ok in zip(links, kept, strict=True) if ok]
+    delayed, instantaneous = [link for link in links if link.lag], [link for link in links if not link.lag]
+    return delayed[: options.top] + instantaneous[: options.top]
 
 
 def by_generality(
@@ -75,9 +74,8 @@ def by_generality(
     progress.step("Ranking", 1, 3)
     chosen = best(late, score * general.firmness(relations, late, training.lengths), _SHORTLIST)
     progress.step("Ranking", 2, 3)
-    chosen += best(
-        *general.instantaneous(relations, edges.take(edges.lag == 0), tokens, training.directions), _SHORTLIST // 4
-    )
+    at_once, score = general.instantaneous(relations, edges.take(edges.lag == 0), tokens, training.directions)
+    chosen += best(at_once, score, _SHORTLIST // 4)
     progress.step("Ranking", 3, 3)
     return chosen
 

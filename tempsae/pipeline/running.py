@@ -88,7 +88,8 @@ def _check_saes(extract: Any, jobs: list[dict[str, Any]]) -> None:
     """An SAE that only `train` names, or that a later step cannot use, must be refused before the extraction."""
     own = [steps for steps in jobs if "train" in steps and steps["extract"].out == extract.out]
     tested = {steps["train"].sae for steps in own if "intervene" in steps}
-    names = ({steps["train"].sae for steps in own} - {extract.sae} | tested) - {None}
+    only_trained_on = {steps["train"].sae for steps in own} - {extract.sae}
+    names = (only_trained_on | tested) - {None}
     if names and not extract.from_array:
         from tempsae.saes.pretrained import describe, language_model
 

@@ -52,7 +52,8 @@ class Graph:
 
     @classmethod
     def to_write(cls, location: Location) -> "Graph":
-        (graph := cls(open_run(location))).files.require_writable()
+        graph = cls(open_run(location))
+        graph.files.require_writable()
         return graph
 
     # Selections. The run's own has no name.
@@ -211,7 +212,9 @@ class Graph:
         if given := self.given_labels.get(node):
             return given
         card = self.cards.get(node)
-        return card.label and BY_A_MODEL * bool(card.label_by) + card.label if card else None
+        if card and card.label and card.label_by:
+            return BY_A_MODEL + card.label
+        return card.label if card else None
 
     def link_to_neuronpedia(self, node: int) -> str | None:
         """The SAE's own files supply the path, so it is quoted."""

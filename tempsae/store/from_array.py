@@ -92,7 +92,7 @@ def _open(path: Path) -> Any:
         if path.suffix.lower() == ".npy":
             array = np.lib.format.open_memmap(path, "r")
             if array.dtype.kind not in "fiub":
-                hint = ", which is how NumPy saves bfloat16: convert it to float32" * (array.dtype == "V2")
+                hint = ", which is how NumPy saves bfloat16: convert it to float32" if array.dtype == "V2" else ""
                 raise ValueError(f"its type is {array.dtype}{hint}")
             return array
         if path.suffix.lower() == ".safetensors":

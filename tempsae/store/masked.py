@@ -45,7 +45,8 @@ def total(folder: Path, manifest: StoreManifest, parts: Iterable[Part]) -> dict[
             found.update(shard.masked)
             continue
         # Shards from before the counts were recorded show them, given the tokenizer.
-        files.check_size(path := files.inside(folder, shard.file), shard)
+        path = files.inside(folder, shard.file)
+        files.check_size(path, shard)
         if not (manifest.site and (folder / vocabulary.FILE).is_file() and _has_mask(path)):
             return None
         tokens, mask, offsets = files.read_named(path, "tokens", "mask", "offsets")

@@ -40,7 +40,8 @@ def solve(settings: SynthSettings, device: torch.device, folder: Path, identity:
         np.save(array, world.codes(sequences, generator) @ world.directions)
         ArrayFile(array).write(store, overwrite=False)
         training = TrainSettings(store, latents=n, topk=min(_TOPK, n), tau=TAU, seed=settings.seed)
-        checks.check_data(job := TrainingJob(training, Store(store), n, identity, folder, device))
+        job = TrainingJob(training, Store(store), n, identity, folder, device)
+        checks.check_data(job)
         fit_run(job)
 
     model, directions = Run(folder).model(), torch.from_numpy(world.directions).to(device)

@@ -117,7 +117,8 @@ class Fields:
             )
         if not group:
             self._warn(where, f"{self.group!r} is empty. Such documents form the group {NO_GROUP}.")
-        self._groups.add(group := group or NO_GROUP)
+        group = group or NO_GROUP
+        self._groups.add(group)
         if len(self._groups) > MOST_GROUPS:
             raise InputError(
                 f"{where}: the field {self.group!r} has over {MOST_GROUPS:,} different values, too many for groups. "

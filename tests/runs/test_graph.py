@@ -260,7 +260,8 @@ def remake(run, store, **changes):
 
 
 def saved_results(run):
-    return [path.name for pattern in ("evidence/*", "features/*", "work/*.json", "**/selection.json") for path in run.glob(pattern)]
+    patterns = ("evidence/*", "features/*", "work/*.json", "**/selection.json")
+    return [path.name for pattern in patterns for path in run.glob(pattern)]
 
 
 @pytest.mark.parametrize(
