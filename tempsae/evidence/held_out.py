@@ -22,13 +22,17 @@ def count_rows(run: Run, links: Sequence[Link]) -> list[Values]:
     return _merged(rows, counts(tally(run.held_out_codes, links), run.site is not None))
 
 
-def add_counts(graph: Graph, links: Sequence[Link]) -> None:
+def add_counts(graph: Graph, links: Sequence[Link], by_weight: bool = False) -> None:
+    """`by_weight` is whether they were just ranked by their weights, which takes no account of repeats."""
     rows = graph.fill("counts", links, {}, partial(count_rows, graph.run))
     delayed = [row.get("repeated_share") or 0 for link, row in zip(links, rows, strict=True) if link.lag]
     if 2 * (count := sum(share > 0.5 for share in delayed)) > len(delayed):
+        remedy = "To judge them, train on text with fewer duplicates."
+        if by_weight:
+            remedy = "`aggregate --rank general` looks past those."
         progress.warn(
             f"This selection is mostly repeats: {count} of its {len(delayed)} delayed edges occur mainly in passages "
-            "that were seen before, such as boilerplate. `aggregate --rank general` looks past those."
+            f"that were seen before, such as boilerplate. {remedy}"
         )
 
 
@@ -36,7 +40,9 @@ def add_tests(graph: Graph, links: Sequence[Link]) -> None:
     def passes(row: Values) -> bool:
         return row["supported"]
 
-    graph.fill_together("held-out", links, {}, partial(held_out_rows, graph.run, links), passes)
+    # Rows from before a run was given its groups lack the counts in each.
+    settings = {"given_groups": True} if graph.run.groups and not graph.run.manifest.groups else {}
+    graph.fill_together("held-out", links, settings, partial(held_out_rows, graph.run, links), passes)
 
 
 def held_out_rows(run: Run, links: Sequence[Link]) -> list[Values]:

@@ -73,7 +73,8 @@ def select(
     wanted = files.fingerprint(with_rank(graph.run, options).essential())
     same = last and last.version == __version__ and files.fingerprint(last.options) == wanted
     selection = last if last and same else choose(graph, options, device)
-    add_counts(graph, graph.links(selection.keys))
+    by_weight = selection.options["rank"] != "general" and not options.edge
+    add_counts(graph, graph.links(selection.keys), by_weight)
     if not same or dense or not _aggb_names(graph, name):
         pooled = ranking.pooled(relations, options.min_lag)
         arrays = pooled._asdict()
@@ -166,7 +167,7 @@ def _training(run: Run, options: SelectionOptions) -> choosing.Training:
 def _documents(run: Run, group: str) -> np.ndarray:
     """A group's documents in the training codes."""
     if run.groups is None:
-        raise InputError(f"{run.path} has no groups. Extract its text with --group-field FIELD, and train again.")
+        raise InputError(f"{run.path} has no groups. Add --group-field FIELD, and the text that it read as --data.")
     if group not in run.groups.names:
         raise InputError(f"{run.path} has no group {group!r}. {suggestion(group, run.groups.names):.600}")
     documents = run.training_codes.documents()

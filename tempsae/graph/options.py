@@ -45,7 +45,7 @@ class SelectionOptions(Settings):
     source: Annotated[Features, About("Only edges out of this feature. May be repeated.", least=0)] = ()
     target: Annotated[Features, About("Only edges into this feature. May be repeated.", least=0)] = ()
     edge: Annotated[Sequence[str], About("Select just this pair, with or without a weight. May be repeated.")] = ()
-    group: Annotated[str | None, About("Rank within the documents of this group of `extract --group-field`.")] = None
+    group: Annotated[str | None, About("Rank within the documents of this group of --group-field.")] = None
     against_group: Annotated[str | None, About("Rank what sets --group apart from this group.")] = None
 
     def check(self) -> None:

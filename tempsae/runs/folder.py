@@ -18,6 +18,7 @@ from tempsae.graph.keys import Key, Link, Nodes
 from tempsae.graph.neighbours import neighbours
 from tempsae.lm.site import Site
 from tempsae.model.relations import Entries, Relations
+from tempsae.runs.groups import read_given_groups
 from tempsae.runs.manifest import RunManifest
 from tempsae.runs.repeats import with_repeats
 from tempsae.sequences.codes import CodeFiles, Codes, Groups
@@ -127,7 +128,9 @@ class Run:
 
     @cached_property
     def groups(self) -> Groups | None:
-        return Groups(self.manifest.groups, self._arrays(GROUPS)["group"]) if self.manifest.groups else None
+        if self.manifest.groups:
+            return Groups(self.manifest.groups, self._arrays(GROUPS)["group"])
+        return read_given_groups(self.path)
 
     def _codes(self, part: str) -> CodeFiles:
         checksums = {

@@ -84,7 +84,7 @@ def test_every_figure_is_a_count_of_unrepeated_held_out_text(grouped, monkeypatc
 
 @pytest.mark.parametrize("rank", ["standardised", "general"])
 def test_an_edge_that_lives_in_one_copied_passage_is_not_supported(grouped, rank):
-    with pytest.warns(UserWarning, match="mostly repeats"):
+    with pytest.warns(UserWarning, match="mostly repeats.* fewer duplicates"):
         edges = tempsae.aggregate(grouped[1], edge=f"{UNITED}:{STATES}:3", rank=rank).edges
     (edge,) = tiny.judged(grouped[1], edges)
     assert edge.strength > 0.5 and (edge.supported, edge.support, edge.repeated_share) == (False, 0, 1)
