@@ -39,8 +39,11 @@ def circuit(settings: CircuitSettings) -> CircuitResult:
     import numpy as np
 
     from tempsae.artifacts import capacity, folders
+    from tempsae.features.inheriting import inherit_labels
     from tempsae.fit.circuit.job import Job
     from tempsae.runs.circuit import Circuit
+    from tempsae.runs.folder import Run
+    from tempsae.runs.graph import Graph
 
     job = Job(settings)
     with ExitStack() as held:
@@ -54,6 +57,8 @@ def circuit(settings: CircuitSettings) -> CircuitResult:
         else:
             job.complete()
     made = Circuit(job.folder)
+    if job.ranks.leads:
+        inherit_labels(Graph(made), [Graph(Run(path)) for path in settings.runs])  # type: ignore[union-attr]
     return CircuitResult(
         made.path,
         layers=list(made.blocks),

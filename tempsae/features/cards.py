@@ -1,7 +1,6 @@
 """A card for every live feature: its rule from the training codes, and its score and passages from held-out ones."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tempsae.base import progress
 from tempsae.features.examples import shown, strongest_contexts
-from tempsae.features.rules import TokenLine, find_rules, words_of
+from tempsae.features.rules import Found, TokenLine, find_rules, words_of
 from tempsae.graph.features import FeatureCard, Rule
 from tempsae.kernels.matmul import product
 from tempsae.lm.site import Site
@@ -20,49 +19,73 @@ from tempsae.runs.graph import Graph
 
 WEAK = 0.3  # a label's score, below which it says so
 PROMOTED = 8
+PIECE = 8192  # features that are labelled between two saves
 _SEEN = 10  # times in the training text, for a token to be shown as promoted
 
 
 def ensure_cards(
     graph: Graph, site: Site, vocabulary: Vocabulary, device: torch.device, trust_remote_code: bool
 ) -> None:
-    """Made once. The promoted tokens are added whenever the model is first at hand."""
-    run, table, promoted = graph.run, graph.table("cards", "features"), graph.table("promoted", "features")
-    if not table.made_with({}):
-        cards = {}
-        for card in _labelled(run, vocabulary, device):
-            layer, feature = run.nodes.place(card.id)
-            cards[run.nodes.name(card.id)] = replace(card, id=feature, layer=layer)
-        table.add({}, cards)
-    if promoted.rows or any(row.values.get("promotes") for row in table.rows):
+    """Only for features that have none yet. The promoted tokens are added whenever the model is first at hand."""
+    _add_cards(graph, vocabulary, device)
+    run, promoted = graph.run, graph.table("promoted", "features")
+    cards, known = graph.table("cards", "features").latest(), promoted.latest()
+    nodes = [run.nodes.number(name) for name, card in cards.items() if name not in known and not card.get("promotes")]
+    if not (nodes := [node for node in nodes if run.directions[node].any()]):
         return
     if (matrix := unembedding(site, trust_remote_code)) is None or (
         not run.manifest.blocks and run.dictionary.transcodes
     ):
         progress.note("The tokens that features promote are left out: they need the model on this machine.")
     else:
-        promoted.add({}, dict(_promoted(list(map(run.nodes.number, table.latest())), run, matrix, vocabulary)))
+        promoted.add({}, dict(_promoted(nodes, run, matrix, vocabulary)))
 
 
-def _labelled(run: Run, vocabulary: Vocabulary, device: torch.device) -> list[FeatureCard]:
-    count, found, training = run.relations.count, {}, TokenLine(run.training_codes)
-    for one in find_rules(training, device):
-        found[one.feature] = one
-        progress.step("Labelling features", len(found), int(np.count_nonzero(count)))
-    held_out = TokenLine(run.held_out_codes)
+def _add_cards(graph: Graph, vocabulary: Vocabulary, device: torch.device) -> None:
+    """Each piece is saved as it is finished, so a command that was killed resumes."""
+    run, table = graph.run, graph.table("cards", "features")
+    silent = graph.table("silent", "work")  # live features that the run's sample of training text lacks
+    done = table.made_with({}).keys() | silent.latest().keys()
+    live = np.flatnonzero(run.relations.count).tolist()
+    if not (waiting := [node for node in live if run.nodes.name(node) not in done]):
+        return
+    if len(waiting) < len(live):
+        progress.note(f"{len(live) - len(waiting):,} features have their labels already.")
+    training, held_out = TokenLine(run.training_codes), TokenLine(run.held_out_codes)
+    for first in range(0, len(waiting), PIECE):
+        piece, found = waiting[first : first + PIECE], {}
+        for one in find_rules(training, device, piece):
+            found[one.feature] = one
+            progress.step("Labelling features", first + len(found), len(waiting))
+        table.add({}, dict(_cards(run, found, training, held_out, vocabulary)))
+        silent.add({}, {run.nodes.name(node): {} for node in piece if node not in found})
+        progress.step("Labelling features", first + len(piece), len(waiting))
+
+
+def _cards(
+    run: Run, found: dict[int, Found], training: TokenLine, held_out: TokenLine, vocabulary: Vocabulary
+) -> Iterator[tuple[str, FeatureCard]]:
     scores = {
         firings.feature: held_out.correlation(rule, firings)
-        for firings in held_out.firings()
-        if firings.feature in found and (rule := found[firings.feature].rule)
+        for firings in held_out.firings(found)
+        if (rule := found[firings.feature].rule)
     }
     contexts = strongest_contexts(run.held_out_codes, list(found), vocabulary)
-    words, cards = words_of(training, found, vocabulary), []
-    for feature, one in found.items():
-        score, top = scores.get(feature), words[feature].top
-        leading = words[feature].leading or [text for text, _ in top]
-        text = label(one.rule, leading, score)
-        cards.append(FeatureCard(feature, int(count[feature]), text, score, one.rule, top, [], contexts[feature]))
-    return cards
+    words = words_of(training, found, vocabulary)
+    for node, one in found.items():
+        layer, feature = run.nodes.place(node)
+        leading = words[node].leading or [text for text, _ in words[node].top]
+        card = FeatureCard(
+            id=feature,
+            layer=layer,
+            fired=int(run.relations.count[node]),
+            label=label(one.rule, leading, scores.get(node)),
+            label_score=scores.get(node),
+            rule=one.rule,
+            top_tokens=words[node].top,
+            contexts=contexts[node],
+        )
+        yield run.nodes.name(node), card
 
 
 def label(rule: Rule | None, tokens: list[str], score: float | None) -> str:
@@ -83,7 +106,6 @@ def _promoted(
     seen = np.bincount(np.concatenate([codes.tokens for codes in run.training_codes]))
     ids, directions = np.flatnonzero(seen >= min(_SEEN, seen.max())), torch.from_numpy(run.directions)
     unembedding = unembedding[ids] - unembedding[ids].mean(0)
-    nodes = [node for node in nodes if directions[node].any()]
     for first in range(0, len(nodes), 256):
         some = nodes[first : first + 256]
         top = product(directions[some], unembedding.T).topk(min(PROMOTED, len(ids))).indices

@@ -47,7 +47,7 @@ class TokenLine:
     """The tokens of some codes in one line, with blanks between sequences, so that a lag is a plain offset."""
 
     def __init__(self, codes: CodeFiles) -> None:
-        self._codes = codes
+        self._codes, self._entries = codes, sum(one.z.nnz for one in codes)
         columns = zip(*((one.tokens.copy(), one.position == 0, one.mask.copy()) for one in codes), strict=True)
         tokens, starts, mask = map(np.concatenate, columns)
         self._place = np.arange(len(tokens)) + _GAP * np.cumsum(starts)
@@ -57,11 +57,14 @@ class TokenLine:
         self.kinds[self._place], self.used[self._place], self.size = kind, mask, int(mask.sum())
         self._by_kind = np.split(self._place[np.argsort(kind, kind="stable")], np.cumsum(np.bincount(kind))[:-1])
 
-    def firings(self) -> Iterator[FeatureFirings]:
-        """Of each feature that fires."""
-        blocks = 1 + sum(codes.z.nnz for codes in self._codes) // _ENTRIES
-        for block in np.array_split(np.arange(self._codes.n), min(blocks, self._codes.n)):
-            z = sparse.vstack([codes.z[:, block[0] : block[-1] + 1] for codes in self._codes], format="csr").tocsc()
+    def firings(self, features: Iterable[int] | None = None) -> Iterator[FeatureFirings]:
+        """Of each of these features that fires, in order. By default, of all."""
+        wanted = np.arange(self._codes.n) if features is None else np.array(sorted(features), int)
+        if not len(wanted):
+            return
+        blocks = 1 + self._entries * len(wanted) // self._codes.n // _ENTRIES
+        for block in np.array_split(wanted, min(blocks, len(wanted))):
+            z = sparse.vstack([codes.z[:, block] for codes in self._codes], format="csr").tocsc()
             for feature, start, stop in zip(block.tolist(), z.indptr[:-1], z.indptr[1:], strict=True):
                 if stop > start:
                     yield FeatureFirings(feature, self._place[z.indices[start:stop]], z.data[start:stop].astype(float))
@@ -93,8 +96,10 @@ class Found:
     top_tokens: list[tuple[int, int]]  # that it fires on, by total activation, with their firings
 
 
-def find_rules(line: TokenLine, device: torch.device = devices.CPU) -> Iterator[Found]:
-    windows, every = _Windows(line, device), line.firings()
+def find_rules(
+    line: TokenLine, device: torch.device = devices.CPU, features: Iterable[int] | None = None
+) -> Iterator[Found]:
+    windows, every = _Windows(line, device), line.firings(features)
     while some := list(islice(every, _GREEDY)):
         pieces = (windows.candidates(some[first : first + windows.step]) for first in range(0, len(some), windows.step))
         kinds, excess, reach = map(torch.cat, zip(*pieces, strict=True))
@@ -135,7 +140,7 @@ def words_of(line: TokenLine, found: Mapping[int, Found], vocabulary: Vocabulary
                 top[text] = top.get(text, 0) + round(fired * count / shares.total())
         return Words(leading, list(top.items())[:_TOP_TOKENS])
 
-    return {one.feature: words(found[one.feature], one) for one in line.firings() if one.feature in found}
+    return {one.feature: words(found[one.feature], one) for one in line.firings(found)}
 
 
 class _Windows:

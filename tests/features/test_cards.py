@@ -1,6 +1,7 @@
 """Rules and labels, on planted features."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -73,6 +74,38 @@ def test_probe_gives_every_live_feature_a_card_and_promoted_tokens_once_the_mode
     seen = np.bincount(np.concatenate([codes.tokens for codes in run.training_codes]), minlength=len(logits)) >= 10
     best = Vocabulary(text_run, run.site).spelled(int(np.where(seen, logits, -np.inf).argmax()))
     assert card.promotes[0] == best
+
+
+def test_a_killed_probe_resumes_its_labels_and_ends_with_the_same(text_run, tmp_path, monkeypatch):
+    whole, labelled = shutil.copytree(text_run, tmp_path / "whole"), []
+    tempsae.probe(whole, top=1)
+
+    def dying(line, device, features):
+        labelled.append(features)
+        if len(labelled) == 2:
+            raise KeyboardInterrupt
+        return rules.find_rules(line, device, features)
+
+    monkeypatch.setattr("tempsae.features.cards.PIECE", 10)
+    monkeypatch.setattr("tempsae.features.cards.find_rules", dying)
+    with pytest.raises(KeyboardInterrupt):
+        tempsae.probe(text_run, top=1)
+    assert list(Graph(Run(text_run)).cards) == labelled[0]
+    tempsae.probe(text_run, top=1)
+    assert labelled[2] == labelled[1] and Graph(Run(text_run)).cards == Graph(Run(whole)).cards
+
+
+@pytest.mark.filterwarnings("ignore:No edge")
+def test_a_circuit_keeps_the_labels_of_its_runs_and_labels_only_the_rest(planted_runs, tmp_path):
+    early = shutil.copytree(planted_runs[0], tmp_path / "early")
+    tempsae.probe(early, top=1)
+    table = Graph(Run(early)).table("cards", "features")
+    table.add({}, {"2": table.latest()["2"] | {"label": "a stream"}}, overwrite=True)
+    circuit = tempsae.circuit([early, planted_runs[1]], firings=8, out=tmp_path / "circuit").path
+    (edge,) = tempsae.probe(circuit, top=1).edges
+    assert (edge.source_label, edge.target_label.split()[-1]) == ("a stream", "river")
+    kept, own = tempsae.show(circuit, feature="0/2").features[0], Graph(Run(early)).cards[2]
+    assert (kept.layer, kept.label_score, kept.promotes) == (0, own.label_score, own.promotes)
 
 
 def test_a_small_probe_loses_nothing(text_run, tmp_path):
