@@ -13,6 +13,7 @@ import xxhash
 from tempsae.artifacts import files
 from tempsae.base import retrying
 from tempsae.base.errors import InputError, TempsaeError
+from tempsae.lm.quiet import no_bars
 from tempsae.text.hub import denial
 
 T = TypeVar("T")
@@ -47,7 +48,8 @@ def is_folder(name: str) -> bool:
 def fetch(what: str, call: Callable[[], T]) -> T:
     """Try again while the Hub is busy, and turn the many other ways in which loading fails into one InputError."""
     try:
-        return retrying.patiently(call, what)
+        with no_bars():
+            return retrying.patiently(call, what)
     except (TempsaeError, MemoryError):
         raise
     except Exception as error:
