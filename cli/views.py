@@ -128,7 +128,7 @@ def _eval(result: results.EvalResult) -> Table:
     rows = {
         "Explained variance": phrase(("{}", r.explained_variance), ("{} unmasked", r.explained_variance_unmasked)),
         "Features": f"{r.l0:.1f} active a token (L0), {r.dead_share:.1%} dead",
-        "Cross-entropy recovered": phrase(("{}", r.ce_recovered)),
+        "Cross-entropy recovered": phrase((f"{{}}, on a sample of {r.ce_tokens or 0:,} tokens", r.ce_recovered)),
         "R² of the relations": phrase(("{} from earlier tokens", r.r2), ("{} with M", r.r2_with_m)),
         "R² of baselines": phrase(
             ("{} own past", r.r2_own_past),

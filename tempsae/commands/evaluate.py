@@ -49,6 +49,7 @@ class EvalResult(AggregateResult):
     against: list[Recurrence] = field(default_factory=list)
     r2_added_unrepeated: float | None = None  # `r2_added` on the tokens outside repeated passages
     repeated_share: float | None = None  # of the held-out tokens
+    ce_tokens: int | None = None  # the sample of them that `ce_recovered` is from
 
     def summary(self) -> str:
         judged = [edge for edge in self.edges if edge.lag and edge.supported is not None]
@@ -97,6 +98,9 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     if (site := run.site) and (tokens := settings.splice_tokens) and not run.dictionary.transcodes:
         found |= figures.once(
             "splicing", {"tokens": tokens}, lambda: splicing.figures(run, LanguageModel.for_run(site, settings), tokens)
+        )
+        found |= figures.once(
+            "splicing sample", {"tokens": tokens}, lambda: splicing.sample_size(run.held_out_codes, tokens)
         )
     found |= figures.once("scores", {"seed": seed}, lambda: run_scores.run_scores(run, device, seed))
 

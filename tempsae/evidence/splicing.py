@@ -20,11 +20,20 @@ def figures(run: Run, model: LanguageModel, tokens: int) -> dict[str, float | No
     return {"ce_recovered": recovered}
 
 
-def ce_recovered(model: LanguageModel, dictionary: Dictionary, held_out: CodeFiles, tokens: int) -> float | None:
-    """Over evenly spaced held-out sequences that hold about this many tokens."""
+def _sample(held_out: CodeFiles, tokens: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The ids and masks of evenly spaced held-out sequences that hold about this many tokens."""
     sequences = [pair for codes in held_out for pair in zip(*codes.by_sequence("tokens", "mask"), strict=True)]
     stride = -(-sum(len(ids) for ids, _ in sequences) // tokens)
-    chosen = sorted(sequences[::stride], key=lambda pair: len(pair[0]))
+    return sequences[::stride]
+
+
+def sample_size(held_out: CodeFiles, tokens: int) -> dict[str, int]:
+    """The tokens whose loss is counted: the used ones that have a next token."""
+    return {"ce_tokens": sum(int(mask[:-1].sum()) for _, mask in _sample(held_out, tokens))}
+
+
+def ce_recovered(model: LanguageModel, dictionary: Dictionary, held_out: CodeFiles, tokens: int) -> float | None:
+    chosen = sorted(_sample(held_out, tokens), key=lambda pair: len(pair[0]))
     losses, done = np.zeros(3), 0
     classes = groupby(chosen, lambda pair: model.length_class(len(pair[0])))
     for group in (some for _, alike in classes for some in chunked(alike, lambda pair: len(pair[0]), 512)):

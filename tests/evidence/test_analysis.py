@@ -125,6 +125,7 @@ def test_eval_separates_structure_from_noise(text_run, trained_text_run):
 
 def test_cross_entropy_recovered_is_that_of_a_plain_hook(text_store, text_run):
     network, model, losses = tiny.network("gpt_neox"), tempsae.load(text_run), np.zeros(3)
+    counted = 0
     for sequence, _ in held_out(text_store, text_run):
         for arm, spliced in enumerate((lambda x: x, lambda x: model.decode(model.encode(x)), torch.zeros_like)):
 
@@ -135,9 +136,13 @@ def test_cross_entropy_recovered_is_that_of_a_plain_hook(text_store, text_run):
                 logits = network(sequence.tokens[None]).logits[0, :-1]
             each = torch.nn.functional.cross_entropy(logits, sequence.tokens[1:], reduction="none")
             losses[arm] += each[sequence.mask[:-1]].sum().item()
+        counted += int(sequence.mask[:-1].sum())
     clean, spliced, zeroed = losses
     expected = (zeroed - spliced) / (zeroed - clean)
-    assert abs(expected - 1) > 0.005 and tempsae.evaluate(text_run).ce_recovered == pytest.approx(expected, abs=0.001)
+    whole, sampled = tempsae.evaluate(text_run), tempsae.evaluate(text_run, splice_tokens=200)
+    assert abs(expected - 1) > 0.005 and whole.ce_recovered == pytest.approx(expected, abs=0.001)
+    assert whole.ce_tokens == counted and 100 < sampled.ce_tokens < 250
+    assert f'"ce_tokens":{sampled.ce_tokens}' in tempsae.report(text_run).path.read_text("utf-8").replace(" ", "")
 
 
 def test_unrelated_runs_share_no_edges_and_other_activations_are_refused(tmp_path, text_run, text_store, array_store):
