@@ -57,7 +57,7 @@ def counterpart_lines(edge: Edge) -> Iterator[Text]:
 
 def test_lines(test: CausalTest, width: int, coloured: bool) -> Iterator[Text]:
     yield text("; ".join(_outcome(test)), "dim")
-    if test.heads:
+    if test.heads and test.verdict == "pass":  # a share of no effect means nothing
         top = test.heads[0]
         swapped = f"; {top.layer}.{top.head} moves {top.swapped_share:.0%} when it is really swapped"
         yield text(f"heads: {', '.join(map(str, test.heads))}{swapped}", "dim")

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from tempsae.graph.edge import MODES, CausalTest, Edge, Example
+from tempsae.graph.edge import MODES, CausalTest, Edge, Example, Head
+from tempsae.reporting.story import told
 
 # Scripts read these by position, so every other column comes after them.
 FIRST = (
@@ -26,13 +27,20 @@ def row(edge: Any) -> dict[str, Any]:
         values = dict.fromkeys(FIRST) | {mode: _test(edge.tests.get(mode, CausalTest())) for mode in MODES} | plain
         example = next(iter(edge.examples), None)
         values |= {"example": example and example.text, "example_origin": example and example.origin}
+        values |= {"heads": _heads(edge), "story": told(edge)}
         values |= edge.extra | {"group": edge.groups}
     return dict(cell for name, value in values.items() for cell in _cells(name, value))
 
 
 def _test(test: CausalTest) -> dict[str, Any]:
     figures = {name: value for name, value in vars(test).items() if name not in ("mode", "edited")}
+    figures["heads"] = _heads(test)
     return figures | (vars(test.edited) if test.edited else _UNEDITED)
+
+
+def _heads(test: CausalTest) -> list[Head] | None:
+    """Only of a pass, since a share of no effect means nothing."""
+    return test.heads if test.verdict == "pass" else None
 
 
 def header(rows: Sequence[dict[str, Any]]) -> list[str]:

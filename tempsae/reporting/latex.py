@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from tempsae.graph.edge import CARRIED, FINDINGS, OF_THE_TEXT, WRITTEN, Edge
+from tempsae.reporting import story
 from tempsae.reporting.spelling import label_authors, visible
 from tempsae.version import __version__
 
@@ -49,6 +50,12 @@ _ACCENTS = dict(
     zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
 )
 
+_LONG = 9  # characters of a word that a narrow column may have to break
+_ORDINARY = re.compile(r"[A-Za-z][a-z]{0,23}")
+# Where a word may break, with a hyphen and without. The text's own control characters are spelled out by then.
+_HYPHEN, _BREAK = "\x01", "\x02"
+_MARKS = {_HYPHEN: "\\-", _BREAK: "\\penalty999\\hspace{0pt}"}
+
 _WIDTHS = {"label": 0.17, "evidence": 0.16, "context": 0.25}  # of the line
 _LINE = 75  # characters across the narrowest page in common use, to guess a row's height
 _PAGE = 40  # lines in one table; the rest continues in another
@@ -58,10 +65,23 @@ _BEFORE, _AFTER = 24, 12  # characters of context
 def escaped(text: str) -> str:
     """LaTeX that prints `text`. A control character is spelled out, as in a Python string."""
     shown = visible(unicodedata.normalize("NFC", text))
-    # A line may break within a long word, since an address or a row of signs would run into the next column.
-    pieces = re.sub(r"\S{9,}", lambda word: "\n".join(re.findall(r".{1,4}", word[0])), shown).split("\n")
-    shown = "\\penalty999{}".join("".join(map(_character, piece)) for piece in pieces)
+    shown = re.sub(rf"\S{{{_LONG},}}", lambda word: _breakable(word[0]), shown)
+    shown = "".join(_MARKS.get(character) or _character(character) for character in shown)
+    if re.match(rf"[A-Za-z]{{{_LONG}}}", shown):  # TeX hyphenates only a word that follows a space
+        shown = "\\hspace{0pt}" + shown
     return re.sub(r"([-,])(?=\1)", r"\\mbox{\1}", shown)  # no dash from two hyphens, or quote from two commas
+
+
+def _breakable(word: str) -> str:
+    """TeX hyphenates ordinary words itself. An address or a row of signs would run into the next column."""
+
+    def hyphenated(run: re.Match[str]) -> str:
+        return run[0] if _ORDINARY.fullmatch(run[0]) else _HYPHEN.join(re.findall(r".{4}(?:.{1,2}$)?|.+", run[0]))
+
+    if re.fullmatch(rf"\W?{_ORDINARY.pattern}\W{{0,2}}", word):
+        return word
+    word = re.sub(r"(?<=..[\W_])(?=...)", _BREAK, word)
+    return re.sub(rf"[A-Za-z0-9]{{{_LONG},}}", hyphenated, word)
 
 
 def _character(character: str) -> str:
@@ -113,7 +133,8 @@ def _pages(edges: list[Edge]) -> list[list[Edge]]:
             sum(1 if one.isascii() else 12 for one in text) / (_LINE * _WIDTHS[column]) for text, column in cells
         )
         evidence = sum(1 + (len(line) > 13) for line in _evidence(edge))
-        lines = 0.5 + math.ceil(max(*wrapped, evidence, 1)) + math.ceil(len(_doubts(edge)) / _LINE)
+        lines = 0.5 + math.ceil(max(*wrapped, evidence, 1))
+        lines += sum(math.ceil(len(note) / _LINE) for note in (_mechanism(edge), _doubts(edge)))
         if used + lines > _PAGE:
             pages.append([])
             used = 0
@@ -124,7 +145,8 @@ def _pages(edges: list[Edge]) -> list[list[Edge]]:
 
 def _table(edges: list[Edge], title: str, delayed: bool) -> str:
     label, evidence, context = (f"p{{{width}\\linewidth}}" for width in _WIDTHS.values())
-    heads = ["From", "Explanation", "To", "Explanation", *["Lags"] * delayed, "Evidence", "Context"]
+    first, second = ("Feature", "With") if story.is_of_m(edges[0]) else ("From", "To")
+    heads = [first, "Explanation", second, "Explanation", *["Lags"] * delayed, "Evidence", "Context"]
     rows = []
     for edge in edges:
         marked = (f"{opening}{escaped(text)}{'}' * opening.count('{')}" for text, opening in _context(edge))
@@ -138,9 +160,10 @@ def _table(edges: list[Edge], title: str, delayed: bool) -> str:
             "\\raggedright " + "".join(marked),
         ]
         row = " & ".join(cells) + " \\tabularnewline"
-        if edge.doubts:
-            doubts = f"\\raggedright\\scriptsize\\itshape {escaped(_doubts(edge))}"
-            row += f"\n& \\multicolumn{{{len(heads) - 1}}}{{p{{0.85\\linewidth}}}}{{{doubts}}} \\tabularnewline"
+        for style, note in (("", _mechanism(edge)), ("\\itshape", _doubts(edge))):
+            if note:
+                cell = f"\\raggedright\\scriptsize{style} {escaped(note)}"
+                row += f"\n& \\multicolumn{{{len(heads) - 1}}}{{p{{0.85\\linewidth}}}}{{{cell}}} \\tabularnewline"
         rows.append(row)
     columns = f"r{label}r{label}{'c' * delayed}{evidence}{context}"
     return floating(title, columns, heads, "\n\\addlinespace\n".join(rows))
@@ -170,6 +193,11 @@ def _evidence(edge: Edge) -> list[str]:
     if edge.counterparts:
         lines.append(f"recurs in {edge.recurs}/{edge.compared_runs}")
     return lines + [f"{mode}: {edge.standing(mode)}" for mode in edge.tests]
+
+
+def _mechanism(edge: Edge) -> str:
+    head = story.carrier(edge)
+    return "; ".join(filter(None, [head and f"carried by {head}", story.prediction(edge)]))
 
 
 def _doubts(edge: Edge) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tempsae.graph.edge import Head
 from tempsae.reporting.results import WithEdges
 from tempsae.results import AggregateResult, Edge, Point, ProbeResult, RunResult, Written
 from tests.reporting.records import BEFORE, TESTS
@@ -17,6 +18,21 @@ def test_a_frame_has_every_edge_with_its_text_as_it_is():
     assert (len(frame), frame.source_label[0], frame.example[0]) == (200, LABEL, BEFORE.text)
     assert frame[frame.supported].patch_verdict.tolist() == ["pass"]
     assert "lag_low" in AggregateResult(Path("run"), [], "").to_frame()
+
+
+def test_an_edge_is_told_in_words_and_only_a_pass_has_heads():
+    def tested(verdict):
+        test = replace(TESTS["patch"], verdict=verdict, heads=[Head(3, 7, "key", 11.42)], predicts=[" than", " "])
+        return replace(EDGE, source_label="more", tests={"patch": test})
+
+    edges = [tested("pass"), tested("fail"), tested("inconclusive"), Edge("instantaneous", 4, 5, 0, -1, -1)]
+    frame = AggregateResult(Path("run"), edges, "").to_frame()
+    assert frame.heads.notna().tolist() == frame.patch_heads.notna().tolist() == [True, False, False, False]
+    assert frame.story.tolist() == [
+        "more #1 -> head 3.7 by key -> #2; the source raises “than”, “ ”",
+        *["more #1 -> #2"] * 2,
+        "#4 seldom with #5",
+    ]
 
 
 def test_results_print_briefly_and_text_stays_text():

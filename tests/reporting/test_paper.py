@@ -11,7 +11,7 @@ import pytest
 
 import tempsae
 from tempsae.base.errors import InputError
-from tempsae.graph.edge import Edge
+from tempsae.graph.edge import Edge, Head
 from tempsae.reporting import latex
 from tests.reporting.records import BEFORE, TESTS
 
@@ -32,6 +32,8 @@ LABELS = {
     "ж": "[U+0436]",
     "«": "[U+00AB]",
     "Straße": "Straße",
+    "https://example.org/a_long/path?x=1": "https://example.org/a long/path?x=1",
+    "=" * 30: "=" * 30,
 }
 
 
@@ -60,6 +62,10 @@ def test_the_tables_compile_fit_the_page_and_keep_any_text(tmp_path):
         )
     ]
     edges += [replace(first, source_label=label) for label in LABELS]
+    carried = {"patch": replace(TESTS["patch"], heads=[Head(3, 7, "key", 0.9)], predicts=[" than"])}
+    edges += [
+        Edge("delayed", 5, 6, 1, 1, 1, source_label="internationalisation", target_label="X7" * 15, tests=carried)
+    ]
     edges += [Edge("instantaneous", 1, 2, 0, 1, 1, target_label=signs[at : at + 8]) for at in range(0, len(signs), 8)]
     (tmp_path / "edges.tex").write_bytes(latex.tables(edges, "Assumed."))
     document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{edges}\end{document}"
@@ -79,10 +85,18 @@ def test_the_tables_compile_fit_the_page_and_keep_any_text(tmp_path):
         "90% is one phrase",
         "patch: pass",
         "(to him)",
+        "carried by head 3.7 by key; the source raises “than”",
+        "Feature Explanation With",
     ]
     squeezed = "".join(text.split())
     assert [words for words in expected if "".join(words.split()) not in squeezed] == []
+    assert re.search(r"\b(in|inter|interna|internation|international|internationali)-\n", text)
     assert text.count("4001") == 1 + len(LABELS)
+
+
+def test_ordinary_words_are_left_whole():
+    caption = "The direction of an instantaneous edge is assumed (not identified), as in a comparative."
+    assert latex.escaped(caption) == caption
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,0 +1,45 @@
+"""An edge in words: its source, its head, its target, and the words that it predicts."""
+
+from tempsae.graph.edge import Edge
+
+_WORDS = 3
+
+
+def is_of_m(edge: Edge) -> bool:
+    """Its two features go together at one token of one block, and neither is known to act on the other."""
+    return edge.kind == "instantaneous" and edge.source_layer == edge.target_layer
+
+
+def _passes(edge: Edge) -> bool:
+    return edge.verdict == "pass" and edge.mode not in edge.needs_retest
+
+
+def carrier(edge: Edge) -> str | None:
+    """Only of an edge that passes, since a share of no effect means nothing."""
+    if not (_passes(edge) and edge.heads):
+        return None
+    head = edge.heads[0]
+    return f"head {head.layer}.{head.head} by {head.via}"
+
+
+def prediction(edge: Edge) -> str | None:
+    if not (_passes(edge) and edge.predicts):
+        return None
+    return f"the source raises {_quoted(edge.predicts)}"
+
+
+def _quoted(tokens: list[str]) -> str:
+    return ", ".join(
+        f"\N{LEFT DOUBLE QUOTATION MARK}{token.strip(' ') or token}\N{RIGHT DOUBLE QUOTATION MARK}"
+        for token in tokens[:_WORDS]
+    )
+
+
+def told(edge: Edge) -> str:
+    source = f"{edge.source_label or ''} #{edge.source_name}".lstrip()
+    target = f"{edge.target_label or ''} #{edge.target_name}".lstrip()
+    if is_of_m(edge):
+        return f"{source} {'seldom with' if edge.weight < 0 else 'with'} {target}"
+    start = " -> ".join(filter(None, [source, carrier(edge)]))
+    chain = f"{start} -> {'less ' if edge.weight < 0 else ''}{target}"
+    return "; ".join(filter(None, [chain, prediction(edge)]))
