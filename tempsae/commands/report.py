@@ -54,6 +54,8 @@ def report(settings: ReportSettings) -> Written:
     out = Path(settings.out or paths[0] / (graph.folder(settings.name) if graph else "") / "report.html")
     page.require_replaceable(out)
     data = contents(graph, name, settings.name) if graph else unfinished(name)
+    if graph:
+        graph.run.require_unchanged()
     page.write(out, data | {"runs": runs, "curves": curves.TITLES})
     first = data["selections"][0]
     for gap in first["missing"]:

@@ -82,7 +82,6 @@ function show() {
   selection = selectionNamed(place.selection) ?? DATA.selections[0];
   keepInList(changed("edge", "feature", "view", "selection"));
   if (changed("selection")) drawHeader();
-  document.body.classList.toggle("summarised", place.view === "summary");
   for (const view of VIEWS) byId(view).hidden = view !== place.view;
   for (const tab of document.querySelectorAll("[data-view]")) tab.setAttribute("aria-current", tab.dataset.view === place.view);
   byId("explorer").hidden = !LISTS.includes(place.view);

@@ -9,10 +9,10 @@ function contextInWords({ gain, explained, listed_targets, listed_edges, reason 
   if (explained == null) return `There is no figure for how much of the model's use of context this explains: ${(reason ?? "it was not measured").replace(/\.$/, "")}.`;
   return [
     `Between these blocks, distant context improves the model's predictions by ${number(gain)} nats a token. `,
-    html("b", `The weighed targets give back ${share(explained)} of that`),
+    html("b", `The circuit's target features account for ${share(explained)} of that`),
     explained <= 1 ? `, and ${share(1 - Math.max(0, explained))} is left unexplained.` : ".",
-    listed_targets != null && ` The listed edges' targets give back ${share(listed_targets)}.`,
-    listed_edges != null && ` The listed edges themselves account for ${share(listed_edges)}.`,
+    listed_targets != null && ` The listed edges' targets account for ${share(listed_targets)}.`,
+    listed_edges != null && ` The listed edges alone account for ${share(listed_edges)}.`,
   ];
 }
 
@@ -90,7 +90,7 @@ function testedCard() {
     facts([
       own.length || modesRun().length ? modeTotals("ablate") : ["Pass ablate", "not tested", "No edge of this selection has been tested in the model."],
       compared.length > 0 && ["Measured over predicted", brief(median(compared.map((edge) => edge.effect_share / edge.share))), `At the median of ${counted(compared.length, "tested edge")}. At 1, gradients predict what ablation then finds.`],
-      through.length > 0 && ["Through the targets", `${millinats(summed(through, "through_kl"))} millinats a token`, `How far ${counted(through.length, "tested edge")} move the next token's distribution through their targets, each alone, summed.`],
+      through.length > 0 && ["Through the targets", `${millinats(summed(through, "through_kl"))} millinats a token`, `How far an edge moves the next token's distribution through its target alone, summed over ${counted(through.length, "tested edge")}.`],
       ["Untested", `${outOf(DATA.entries - tested, DATA.entries)} edges`, "Of the whole circuit. They are predictions from gradients on training text. The tested edges were chosen, so their pass rate says little about these."],
       ["Targets weighed", whole(DATA.targets), unweighed > 0 && `${counted(unweighed, "other live feature")} of the later blocks: not weighed, so their sources are not known.`],
       ["Held-out text", counted(DATA.quality.documents, "document"), `${counted(DATA.quality.tokens, "token")}, on which none of the dictionaries was trained. With more, fewer tests are inconclusive.`],

@@ -55,7 +55,7 @@ def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
         "tokens": manifest.tokens,
         "entries": len(run.relations.edges.weight),
         "quality": manifest.quality,
-        "doubts": manifest.doubts,
+        "doubts": graph.doubts,
         "same_feature": NEAR_DUPLICATE,
         "findings": FINDINGS,
         "steps": [step for step, adds in analyses().items() if adds.suits(run)],

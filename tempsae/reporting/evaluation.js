@@ -96,7 +96,7 @@ function edgesCard() {
       ...(selection.against ?? []).map((other) => [
         `Recur in ${other.run}`,
         `${outOf(other.delayed, delayed.length)} delayed, ${outOf(other.instantaneous, instantaneous.length)} instantaneous`,
-        [other.delayed_by_chance != null && `Chance gives ${brief(other.delayed_by_chance)} and ${brief(other.instantaneous_by_chance)}. `, `${percent(other.matched_share)} of their features have a counterpart there.`],
+        [other.outdated && `${OUTDATED} `, other.delayed_by_chance != null && `Chance gives ${brief(other.delayed_by_chance)} and ${brief(other.instantaneous_by_chance)}. `, `${percent(other.matched_share)} of their features have a counterpart there.`],
       ]),
     ]),
     lacking("intervene") && aside(lacking("intervene")),

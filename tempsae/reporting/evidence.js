@@ -1,6 +1,7 @@
 // What held-out text says about an edge: as badges, as filters, and in words.
 
 const STRONG_LIFT = 3;
+const OUTDATED = "This comparison is outdated, so run compare again.";
 
 const inTheModel = (edge) => edge.finding.startsWith("model");
 const isDelayed = (edge) => edge.kind === "delayed";
@@ -45,6 +46,7 @@ function badges(edge) {
     edge.weight < 0 && badge("plain", "negative"),
     edge.family != null && !foldsFamilies() && badge("delayed", `family ${edge.family}`),
     isStale(edge, "eval") && badge("warn", "needs a new eval", STALE),
+    isStale(edge, "compare") && badge("warn", "needs a new compare"),
     testsOf(edge).map(([mode, test]) => verdictBadge(edge, mode, test)),
     doubts && badge("warn", counted(edge.doubts.length, "doubt"), doubts),
     edge.recurs != null && badge("plain", `${edge.recurs}/${edge.compared_runs} runs`, "The other runs in which it recurs"),
@@ -75,7 +77,7 @@ function evidenceFacts(edge) {
     edge.worth != null && row("Worth", TERMS.worth, millinats(edge.worth), " millinats a token, predicted"),
     edge.family != null && row("Family", TERMS.family, edge.family, `, of ${counted(kin.length, "edge")} in this selection`),
     !CIRCUIT && row("Strength", TERMS.strength, fixed(edge.strength), ` from a weight of ${number(edge.weight)}`),
-    edge.share != null && row("Predicted", TERMS.share + sureness, predictedShare(edge.share), ` of the target, from a weight of ${number(edge.weight)}${edge.t ? ` (t = ${brief(edge.t)})` : ""}`),
+    edge.share != null && row("Share", TERMS.share + sureness, predictedShare(edge.share), ` of the target, predicted from a weight of ${number(edge.weight)}${edge.t ? ` (t = ${brief(edge.t)})` : ""}`),
     edge.support != null && row("Support", TERMS.support, counted(edge.support, "time") + documents, ", held out"),
     edge.lift != null && row("Lift", TERMS.lift, `${brief(edge.lift)}×`, edge.lift_low != null && ` 95%: ${interval(edge.lift_low, edge.lift_high)}`),
     edge.lift_within != null && row("Lift within", TERMS.within, `${brief(edge.lift_within)}×`, " the rate in the same documents"),
@@ -103,7 +105,7 @@ function counterpartList(edge) {
   const row = (one) => {
     const there = one.key && [one.key, one.source_label && literal(` (${one.source_label} ${joiner(edge)} ${one.target_label})`), one.strength_ratio != null && ` has ${share(one.strength_ratio)} of its strength`, one.lift != null && `, and a lift of ${brief(one.lift)}`, ". "];
     const correlations = `The features correlate ${fixed(one.source_correlation)} and ${fixed(one.target_correlation)}.`;
-    return [literal(one.run), one.recurs ? "recurs" : one.reason, [there, correlations, one.verdict && ` Causal test: ${one.verdict}.`]];
+    return [literal(one.run), [one.recurs ? "recurs" : one.reason, one.outdated && [". ", OUTDATED]], [there, correlations, one.verdict && ` Causal test: ${one.verdict}.`]];
   };
   return edge.counterparts.length > 0 && part("In other runs", facts(edge.counterparts.map(row)));
 }

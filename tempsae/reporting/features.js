@@ -62,9 +62,9 @@ function neighbourLists(id) {
   ];
 }
 
-function withoutContexts() {
+function withoutContexts(feature) {
   if (!DATA.site) return aside("This run was trained on an array, so it has no text.");
-  if (DATA.labelled) return aside("It did not fire in the held-out text that was read.");
+  if (DATA.labelled && (feature.label != null || !lacking("probe"))) return aside("It did not fire in the held-out text that was read.");
   return aside("To give every feature a label and passages, run ", command(stepCall("probe")), ".");
 }
 
@@ -94,7 +94,7 @@ function featureDetail(feature) {
     CIRCUIT && circuitLists(feature.id),
     feature.top_tokens.length > 0 && part("Top tokens", tokenChips(feature.top_tokens), html("p.quiet.small", "Where it fires most, with the number of times. ␣ is a space.")),
     feature.promotes.length > 0 && part("Promotes", tokenChips(feature.promotes.map((token) => [token]), ""), html("p.quiet.small", "The next tokens that its vector raises most, if no later block acts on it.")),
-    part("In context", contexts.length ? html("ol.passages", contexts) : withoutContexts()),
+    part("In context", contexts.length ? html("ol.passages", contexts) : withoutContexts(feature)),
     !CIRCUIT && neighbourLists(feature.id),
   ];
 }

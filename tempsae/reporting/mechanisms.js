@@ -14,7 +14,7 @@ const headsOf = (edge) => (verdictOf(edge, edge.mode) === "pass" && edge.heads) 
 /** The words that a passing edge predicts: through its target if that was measured, and otherwise by every path. */
 const raisedBy = (edge) => (verdictOf(edge, edge.mode) === "pass" && (edge.through_predicts ?? edge.predicts)) || [];
 
-const predictedShare = (value) => (Math.abs(value) < 1.005 ? "~" : "~ ") + portion(value);
+const predictedShare = (value) => (value >= 0 && value < 1.005 ? "~" : "~\u00a0") + portion(value);
 const isUnweighed = (feature) => CIRCUIT && layerOf(feature.id) > DATA.blocks[0].layer && !(feature.weighed ?? feature.unexplained);
 
 function notWeighed(id) {

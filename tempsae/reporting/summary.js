@@ -12,9 +12,10 @@ function testsInWords() {
   if (!DATA.site || !testable.length) return null;
   if (!tested.length) return `Its ${noun}s are not tested in the model yet, so ${CIRCUIT ? "they are only predictions" : "they may describe only the text"}. `;
   const [passes, fails, unsure] = Object.keys(VERDICTS).map((verdict) => tested.filter((edge) => ownVerdict(edge) === verdict).length);
-  const others = [fails > 0 && `${fails} failed`, unsure > 0 && `${unsure} could not be decided`, tested.length < testable.length && `${testable.length - tested.length} went untested`];
+  const others = [fails > 0 && `${fails} failed`, unsure > 0 && `${unsure} could not be decided`];
+  const untested = testable.length - tested.length;
   const rest = others.filter(Boolean).join(", ");
-  return [html("b.good", `${whole(passes)} of ${counted(tested.length, `tested ${noun}`)} passed`), ` a causal test on held-out text${rest && ` (${rest})`}. `];
+  return [html("b.good", `${whole(passes)} of ${counted(tested.length, `tested ${noun}`)} passed`), ` a causal test on held-out text${rest && ` (${rest})`}. `, untested > 0 && `Not tested: ${whole(untested)}. `];
 }
 
 function whatWasFound() {

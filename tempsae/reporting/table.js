@@ -34,7 +34,7 @@ const EDGE_COLUMNS = {
   worth: figure("Worth", (edge) => edge.worth, millinats),
   through: figure("Through target", (edge) => edge.through_kl, millinats),
   strength: { ...figure("Strength", (edge) => (CIRCUIT ? null : Math.abs(edge.strength))), cell: (edge) => fixed(edge.strength) },
-  share: figure("Predicted", (edge) => edge.share, predictedShare),
+  share: figure("Share", (edge) => edge.share, predictedShare),
   measured: figure("Measured", (edge) => (CIRCUIT ? edge.effect_share : null), portion),
   lift: figure("Lift", (edge) => edge.lift, brief),
   within: figure("Lift within", (edge) => edge.lift_within, brief),

@@ -43,7 +43,7 @@ function marks() {
     ...(modesRun().length ? Object.values(VERDICTS).map(({ sign, means }) => [sign, means]) : []),
     some((edge) => edge.weight < 0) && ["negative", "With more of the source, there is less of the target."],
     some((edge) => edge.doubts.length) && ["doubts", "What speaks against the edge. Open it to read them."],
-    some((edge) => edge.needs_retest.length) && ["needs a new test", STALE],
+    some((edge) => edge.needs_retest.length) && ["needs a new …", "That result is outdated, or an earlier release gave it by a faulty test. Run its command again."],
     some((edge) => edge.recurs != null) && ["2/3 runs", TERMS.recurs],
     some(showsOverlap) && ["overlap", TERMS.overlap],
     some((edge) => edge.family != null) && ["family", TERMS.family],

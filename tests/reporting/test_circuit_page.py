@@ -110,8 +110,8 @@ def test_the_first_screen_says_what_was_found_how_much_it_explains_and_how_to_re
     assert not lacking(
         page.inner_text(".answer"),
         "lists 6 of the circuit's 10,158 edges, as 4 mechanisms",
-        "3 of 5 tested edges passed a causal test on held-out text (1 failed, 1 could not be decided, 1 went untested)",
-        "give back 63% of that, and 37% is left unexplained",
+        "3 of 5 tested edges passed a causal test on held-out text (1 failed, 1 could not be decided). Not tested: 1.",
+        "account for 63% of that, and 37% is left unexplained",
         "#0/2 is feature 2 of block 0",
         "Head 1.2 is attention head 2 of block 1. By key",
         "✓ passed",
@@ -189,7 +189,7 @@ def test_a_circuit_with_no_figure_says_why(page, visit, data):
     for view in ("summary", "evaluation"):
         visit(data | {"context": nothing | {"curve": [{"targets": 1, "share": None, "random": None}]}}, f"view={view}")
         text = page.inner_text(f"#{view}")
-        assert reason in text.lower() and "give back" not in text and page.locator(".given-back").count() == 0
+        assert reason in text.lower() and "account for" not in text and page.locator(".given-back").count() == 0
 
 
 def test_a_family_is_one_row_that_opens_into_its_members(page, visit, told):
