@@ -73,6 +73,8 @@ def attribute(settings: AttributeSettings) -> AttributeResult:
         "opening": task.opening,
         **{"top": settings.top, "seed": settings.seed, "steps": STEPS},
     }
+    if settings.as_written:
+        made_with["as_written"] = True
     out = Path(settings.out or folders.default_name("attributions", Path(settings.pairs).stem[:60], made_with))
     study = Study(model, corpus.blocks(model.device), task, settings.top, settings.seed)
     measured = study.behaviour() if task.lacks else None  # now, so that a refusal leaves `out` as it was

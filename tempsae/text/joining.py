@@ -78,7 +78,7 @@ def _without_openings(prompts: list[str]) -> list[str]:
     """A sentence has no space before it, and one between its words. Several lines may be code, and are left alone."""
     if any("\n" in prompt for prompt in prompts):
         return prompts
-    prompts = [regex.sub(r"(?<=[\p{L}\p{M},]) {2,}(?=\p{L})", " ", prompt) for prompt in prompts]
+    prompts = [regex.sub(r"(?<=[\p{L}\p{M},])[ \xa0]+(?=\p{L})", " ", prompt) for prompt in prompts]
     are_fragments = all(regex.match(r" \p{Ll}", prompt) for prompt in prompts)  # from the middle of a sentence
     return prompts if are_fragments else [regex.sub(rf"\A{_STRAY}+", "", prompt) for prompt in prompts]
 
@@ -128,8 +128,10 @@ def _after_word(prompt: str, answer: str) -> bool | None:
 
 def _after_mark(prompt: str, last_word: str, answer: str) -> bool | None:
     mark = prompt[-1]
-    if mark == '"':
-        return prompt.count('"') % 2 == 0
+    if mark in '"`':
+        return prompt.count(mark) % 2 == 0
+    if regex.search(r"(?:</\w+>|\p{L}(?:\*+|\+\+|#))\Z", prompt):  # the end of a word in markup, or C++
+        return None
     if mark in "'\u2019" and regex.search(rf"(?:{_WORD}|{_CLOSING}).\Z", prompt):
         if regex.search(rf"(?:\A|\s)['\u2018]{_WORD}", prompt) or prompt[-2] == "s":  # a quotation, or the dogs'
             return True

@@ -97,8 +97,9 @@ class _PairFields(Fields):
 
 def _found(layout: _Layout, names: Collection[str]) -> dict[str, str]:
     """For each field that is there, its name in the file."""
-    spelled = {ours: [name for one in known for name in matches(one, names)] for ours, known in layout.items()}
-    return {ours: own[0] for ours, own in spelled.items() if own}
+    typed = {re.sub(r"[ -]", "_", name.strip()): name for name in names} | {name: name for name in names}
+    spelled = {ours: [name for one in known for name in matches(one, typed)] for ours, known in layout.items()}
+    return {ours: typed[own[0]] for ours, own in spelled.items() if own}
 
 
 def _lacking(layout: _Layout, names: Collection[str]) -> list[str]:

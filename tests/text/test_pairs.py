@@ -18,7 +18,14 @@ def lines(path, *records):
     return str(path)
 
 
-@pytest.mark.parametrize("names", [OURS, ("clean_prefix", "patch_prefix", "clean_answer", "patch_answer")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        OURS,
+        ("clean_prefix", "patch_prefix", "clean_answer", "patch_answer"),
+        ("Clean", "Corrupt", "Clean Answer", "Corrupt Answer"),
+    ],
+)
 def test_every_format_gives_the_same_pairs(tmp_path, names):
     table = pd.DataFrame([PAIR] * 3, columns=names).assign(case=1)
     table.to_csv(tmp_path / "a.csv", index=False)
@@ -48,7 +55,7 @@ def test_every_format_gives_the_same_pairs(tmp_path, names):
         (("two cat", "one cat", " is", ","), None),
         (("猫が ", "犬が", " 鳴く", "\u3000吠える"), ("猫が", "犬が", "鳴く", "吠える")),
         (("if x:\n    ", "if y:\n    ", "return", "pass"), ("if x:\n   ", "if y:\n   ", " return", " pass")),
-        (("The keys\xa0", " The  key", "are\n", "\tis "), ("The keys", "The key", " are", " is")),
+        (("The\xa0keys\xa0", " The  key", "are\n", "\tis "), ("The keys", "The key", " are", " is")),
         (("Le cafe\u0301", "Les cafe\u0301s", "est", "sont"), ("Le café", "Les cafés", " est", " sont")),
         (("Two and two is", "Two and one is", 4, 3.0), ("Two and two is", "Two and one is", " 4", " 3")),
         (("猫が", "犬が", "鳴く", "吠える"), None),
@@ -74,6 +81,7 @@ def test_a_word_gets_its_space_and_nothing_else_does(tmp_path, given, read):
         ("The dogs'", "bowls"),
         ('The word "keys"', "is"),
         ("The U.S.", "is"),
+        ("The value of `x`", "is"),
         ("It rose by 5%", "in"),
     ],
 )
@@ -91,6 +99,7 @@ def test_a_space_is_added_whatever_the_other_rows_have(tmp_path, prompt, answer)
         ("Dursley met Durs", "Dursban met Durs", "ley", "ban"),
         ("It was in 19", "It is in 20", "84", "24"),
         ("import os.", "import sys.", "path", "argv"),
+        ("The <b>keys</b>", "The **key**", "are", "is"),
         ("x = print", "x = items", "(", "["),
         ("<b>a</", "<i>a</", "b", " i"),
         ("Il voit l'", "Il voit le", "homme", "chat"),
