@@ -35,7 +35,9 @@ def explained(result: ExplainResult) -> Iterator[RenderableType]:
         table.add_row(
             node_name(card.layer, card.id),
             text(card.explanation),
-            text(card.explainer or "context", "dim"),
+            text(f"{card.explainer}, retest", "yellow")
+            if card.needs_retest
+            else text(card.explainer or "context", "dim"),
             f"{card.explanation_score:.2f}",
             f"{card.rule_score:.2f}",
             str(card.scored_passages),

@@ -74,9 +74,10 @@ def _feature(card: FeatureCard, edges: list[Edge], brief: bool, width: int, colo
 
 def _explanation(card: FeatureCard) -> str:
     author = f", written by the model {card.explainer}," if card.explainer else ""
+    stale = ". It needs a new test: run `tempsae explain` with that model again" if card.needs_retest else ""
     return (
         f"«{card.explanation}»{author} scores {card.explanation_score:.2f} on {card.scored_passages} held-out "
-        f"passages. The token rule scores {card.rule_score:.2f}, and chance 0.5"
+        f"passages. The token rule scores {card.rule_score:.2f}, and chance 0.5{stale}"
     )
 
 

@@ -67,7 +67,10 @@ RUN = Kind(
 )
 EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetensors")
 ATTRIBUTION = Kind(
-    "attribution", "attribute", r"(features|heads|(task-)?edges|faithfulness)\.(csv|tex|pdf)|(blocks|skipped)\.csv"
+    "attribution",
+    "attribute",
+    r"(features|heads|(task-)?edges|faithfulness)\.(csv|tex|pdf)|(blocks|skipped)\.csv",
+    version=2,
 )
 _KINDS = (STORE, RUN, EXPORT, ATTRIBUTION)
 

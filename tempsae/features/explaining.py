@@ -64,7 +64,7 @@ def explain_nodes(
 
         if explainer:
             asked = _explainer_rows(explainer, cases, passages, vocabulary)
-            made_with = {"explainer": explainer.name, "passages": passages, "replies": "structured"}
+            made_with = {"explainer": explainer.name, "passages": passages}
             rows = {name(node): row for node, row in asked.items()}
             graph.table("explanations", "features").add(made_with, rows, overwrite=True)
             unanswered += [node for node in cases if node not in asked]

@@ -58,6 +58,7 @@ class FeatureCard:
     scored_passages: int | None = None
     explainer: str | None = None  # the model that wrote the explanation. None if it names a context
     label_by: str | None = None  # that model, if its explanation is the label
+    needs_retest: list[str] = field(default_factory=list)  # has "explain" if the stored explanation may not be sound
 
     @property
     def is_explained(self) -> bool:

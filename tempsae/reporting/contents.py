@@ -22,7 +22,7 @@ from tempsae.settings.registry import analyses
 
 NEIGHBOURS = 6  # of a feature, in each direction and of each kind
 FULL = 5000  # with more live features than this, those of no listed edge get fewer passages and neighbours
-_EXPLANATION = ("explanation", "explainer", "explanation_score", "rule_score", "scored_passages")
+_EXPLANATION = ("explanation", "explainer", "explanation_score", "rule_score", "scored_passages", "needs_retest")
 
 
 def unfinished(name: str) -> dict[str, Any]:

@@ -68,10 +68,11 @@ function withoutContexts(feature) {
   return aside("To give every feature a label and passages, run ", command(stepCall("probe")), ".");
 }
 
-function explanationFact({ explanation, explainer, explanation_score, rule_score, scored_passages }) {
+function explanationFact({ explanation, explainer, explanation_score, rule_score, scored_passages, needs_retest }) {
   const author = explainer ? ["Written by the model ", literal(explainer), ". "] : "From its strongest sources. ";
   const scores = `It is right on ${percent(explanation_score)} of ${counted(scored_passages, "held-out passage")}, the token rule on ${percent(rule_score)}, and chance on half.`;
-  return ["Explanation", literal(explanation), [author, scores]];
+  const stale = needs_retest.length ? " It needs a new test, since an earlier release may have misread the model's replies." : "";
+  return ["Explanation", literal(explanation), [author, scores, stale]];
 }
 
 function featureDetail(feature) {

@@ -1,4 +1,4 @@
-"""What `info` says of a store or a run."""
+"""What `info` says of a store, a run or an attribution."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from tempsae.base.errors import InputError
 from tempsae.runs.circuit import Circuit, open_run
 from tempsae.runs.folder import read_log
 from tempsae.runs.graph import Graph, State
+from tempsae.runs.migrations import attributions
 from tempsae.settings.registry import analyses
 from tempsae.store import masked
 from tempsae.store.manifest import group_sizes, read_manifest, read_parts
@@ -73,6 +74,17 @@ def _of_circuit(circuit: Circuit) -> dict[str, Any]:
         "held_out": {name: manifest["quality"][name] for name in ("documents", "tokens")},
         "settings": manifest["settings"],
     }
+
+
+def describe_attribution(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:
+    """Whether it is finished, and the details. It has no checksums to verify."""
+    if not (header := folders.read_header(folder, folders.ATTRIBUTION)).finished:
+        return False, {"settings": header.settings}
+    saved = folders.read_manifest(folder, folders.ATTRIBUTION, dict)
+    details = {key: saved.get(key) for key in ("settings", "pairs", "behaviour", "gap", "accuracy")}
+    if doubts := attributions.doubts(header):
+        return True, details | {"results": {"attribute": "outdated"}, "doubts": doubts}
+    return True, details | {"results": {"attribute": "current"}}
 
 
 def states(graph: Graph, name: str | None) -> dict[str, State]:

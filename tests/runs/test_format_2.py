@@ -10,6 +10,7 @@ import pytest
 import tempsae
 from tempsae.artifacts import files
 from tests import planted_circuit, tiny
+from tests.features.mock_server import serving
 from tests.lm import families
 from tests.runs.test_migrations import FIXTURES, within
 
@@ -125,3 +126,25 @@ def test_too_little_evidence_is_still_the_finding():
     doubts = ["Not enough evidence: it occurs in 1 of the held-out documents, repeats aside."]
     edit("run-2/evidence/held-out.json", lambda rows: rows[0]["values"].update(supported=False, doubts=doubts))
     assert tempsae.show("run-2").edges[0].finding == "not enough evidence"
+
+
+def test_an_explanation_is_kept_and_marked_and_its_saved_replies_are_not_used():
+    (old,) = tempsae.show("run-2", feature=2).features
+    assert (old.explanation, old.explanation_score, old.needs_retest) == ("It fires on river.", 1, ["explain"])
+    assert tempsae.explain("run-2", feature=2).features[0].needs_retest == ["explain"]
+    saved = Path("run-2/work/replies.jsonl").read_text()
+    with serving(lambda data: old.explanation if isinstance(data, list) else "no") as server:
+        result = tempsae.explain("run-2", endpoint=server.url, explainer="mock", feature=2, passages=10)
+    (new,) = result.features
+    assert (new.explanation_score, new.needs_retest) == (0.5, [])
+    assert result.requests == len(saved.strip().splitlines()) - 1  # all but the opening request
+    assert Path("run-2/work/replies.jsonl").read_text().startswith(saved)
+
+
+def test_an_attribution_is_marked_until_it_is_made_again(monkeypatch):
+    monkeypatch.setattr("tempsae.reporting.attribution_files._figure", lambda *_: b"")
+    before, old = content("attribution"), tempsae.info("attribution").details
+    assert old["results"] == {"attribute": "outdated"} and content("attribution") == before
+    result = tempsae.attribute("circuit", pairs="pairs.jsonl", as_written=True, out="attribution", overwrite=True)
+    assert result.gap == pytest.approx(old["gap"], rel=1e-4)
+    assert tempsae.info("attribution").details["results"] == {"attribute": "current"}

@@ -35,6 +35,7 @@ def converted(run: Run, unsaved: dict[str, Any]) -> dict[str, Any]:
         _uncommon_attention,
         _tests_of_another_run,
         _comparisons,
+        _explanations,
     ):
         with suppress(InputError, LookupError, TypeError, AttributeError):  # damage is named by whatever reads it
             step(run, tables)
@@ -165,6 +166,15 @@ def _passages_are_its_own(run: Run, estimates: list[Record]) -> bool:
         for node, tokens in shown.items()
         for token in tokens
     )
+
+
+def _explanations(run: Run, tables: _OldTables) -> None:
+    """A heading or a cut thought could become a model's explanation, and any unreadable verdict counted as no.
+
+    Only the first line of each reply was kept, so nothing tells those from sound ones. The saved replies stay, and
+    are never used: they are found by their prompts, and no prompt is the same today.
+    """
+    tables.mark("features/explanations", "explain")
 
 
 def _comparisons(run: Run, tables: _OldTables) -> None:
