@@ -76,7 +76,7 @@ def _entries(path: Path, neuronpedia: str | None) -> Iterator[_Entry]:
             f"{path} is not a labels file: its name must end in {', '.join(readers)}, .jsonl or .jsonl.gz."
         )
     with path.open("rb") as file:
-        text = "".join(streams.lines(streams.Stream(file), str(path), None, _SAVE_AS_UTF8))
+        text = "".join(streams.lines(streams.ByteStream(file), str(path), None, _SAVE_AS_UTF8))
     if path.suffix.lower() == ".json" and _RECORDS.match(text):
         return _explanations([path], path, neuronpedia)
     return readers[path.suffix.lower()](text, str(path))
