@@ -17,7 +17,7 @@ from tempsae.artifacts import files
 from tempsae.base import progress
 from tempsae.base.errors import InputError, TempsaeError, redact
 from tempsae.features import replies
-from tempsae.features.replies import Description, Detection, NoReply, R, Reply
+from tempsae.features.replies import DescriptionReply, DetectionReply, NoReply, R, Reply
 
 REPLIES = "work/replies.jsonl"
 RETRIES = 6  # of one request. The client waits longer each time, or as long as Retry-After says
@@ -31,7 +31,7 @@ DESCRIBE = (
     "In one short sentence, say on which words it fires, and in what context."
 )
 DETECT = "Does the token, between the text before and the text after, fit the description?"
-_OPENING = f"Does the word cat fit the description 'an animal'? {Detection.ASKED_AS}"
+_OPENING = f"Does the word cat fit the description 'an animal'? {DetectionReply.ASKED_AS}"
 
 
 def question(data: object, request: str) -> str:
@@ -96,7 +96,7 @@ class Explainer:
             for limit in limits:
                 self._takes_schema, self._limit = takes_schema, limit
                 try:
-                    return self._send(_OPENING, Detection)
+                    return self._send(_OPENING, DetectionReply)
                 except openai.APIError as error:
                     if _status(error) not in _NOT_UNDERSTOOD:
                         raise self._failure(error) from None
@@ -108,12 +108,12 @@ class Explainer:
 
     def describe(self, lessons: Sequence[list[dict[str, str]]]) -> list[str | NoReply]:
         """One sentence for each list of passages."""
-        found = self._ask([question(one, DESCRIBE) for one in lessons], Description, "Describing features")
+        found = self._ask([question(one, DESCRIBE) for one in lessons], DescriptionReply, "Describing features")
         return [one if isinstance(one, NoReply) else one.description for one in found]
 
     def detect(self, passages: Sequence[dict[str, str]]) -> list[bool | NoReply]:
         """Whether each passage fits the description that it comes with."""
-        found = self._ask([question(one, DETECT) for one in passages], Detection, "Scoring explanations")
+        found = self._ask([question(one, DETECT) for one in passages], DetectionReply, "Scoring explanations")
         return [one if isinstance(one, NoReply) else one.fits for one in found]
 
     def _ask(self, questions: Sequence[str], form: type[R], stage: str) -> list[R | NoReply]:

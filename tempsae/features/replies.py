@@ -35,7 +35,7 @@ class Reply(BaseModel):
         raise NotImplementedError
 
 
-class Description(Reply):
+class DescriptionReply(Reply):
     ASKED_AS = 'Reply with only JSON, as {"description": "your sentence"}.'
 
     description: str
@@ -54,7 +54,7 @@ class Description(Reply):
         return {"description": lines[0]} if len(lines) == 1 else {}
 
 
-class Detection(Reply):
+class DetectionReply(Reply):
     ASKED_AS = 'Reply with only JSON, as {"fits": true} for yes or {"fits": false} for no.'
 
     fits: bool

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tempsae.features.replies import Description, Detection, read
+from tempsae.features.replies import DescriptionReply, DetectionReply, read
 
 SENTENCE = "It fires on rivers."
 WRAPPINGS = [
@@ -27,12 +27,12 @@ def body(content, finish="stop", **more):
 @pytest.mark.parametrize(
     ("bare", "meant"),
     [
-        (json.dumps({"description": SENTENCE}), Description(description=SENTENCE)),
-        (SENTENCE, Description(description=SENTENCE)),
-        ("It fires on </think> tags.", Description(description="It fires on </think> tags.")),
-        ('{\n  "fits": false\n}', Detection(fits=False)),
-        ("Yes", Detection(fits=True)),
-        ("**No.** It is a hill.", Detection(fits=False)),
+        (json.dumps({"description": SENTENCE}), DescriptionReply(description=SENTENCE)),
+        (SENTENCE, DescriptionReply(description=SENTENCE)),
+        ("It fires on </think> tags.", DescriptionReply(description="It fires on </think> tags.")),
+        ('{\n  "fits": false\n}', DetectionReply(fits=False)),
+        ("Yes", DetectionReply(fits=True)),
+        ("**No.** It is a hill.", DetectionReply(fits=False)),
     ],
 )
 def test_every_wrapping_gives_the_bare_reply(bare, meant):
@@ -43,28 +43,28 @@ def test_every_wrapping_gives_the_bare_reply(bare, meant):
 
 def test_a_title_is_not_the_description():
     for title in ("# Feature 12", "**The neuron**"):
-        assert read(body(f"{title}\n\n{SENTENCE}"), Description).description == SENTENCE
-        assert read(body(title), Description).why == "unreadable"
+        assert read(body(f"{title}\n\n{SENTENCE}"), DescriptionReply).description == SENTENCE
+        assert read(body(title), DescriptionReply).why == "unreadable"
 
 
 @pytest.mark.parametrize(
     ("reply", "form", "why"),
     [
-        (body("Let me look.\n\nFirst, the", "length"), Description, "cut"),
-        (body("No, wait", "length"), Detection, "cut"),
-        (body("<think>Yes."), Detection, "cut"),
-        (body(None, "length", reasoning_content="Yes."), Detection, "cut"),
-        (body(None, refusal="I cannot help."), Description, "refused"),
-        (body("It fires", "content_filter"), Description, "refused"),
-        (body(""), Description, "unreadable"),
-        (body(f"Sure!\n\n{SENTENCE}"), Description, "unreadable"),
-        (body('{"description": "It fi'), Description, "unreadable"),
-        (body('{"description": " "}'), Description, "unreadable"),
-        (body('{"fits": null}'), Detection, "unreadable"),
-        (body("It fits."), Detection, "unreadable"),
-        (body("No doubt it fits."), Detection, "unreadable"),
-        (body("No. Well, yes."), Detection, "unreadable"),
-        (b'{"error": {"message": "Overloaded"}}', Detection, "unreadable"),
+        (body("Let me look.\n\nFirst, the", "length"), DescriptionReply, "cut"),
+        (body("No, wait", "length"), DetectionReply, "cut"),
+        (body("<think>Yes."), DetectionReply, "cut"),
+        (body(None, "length", reasoning_content="Yes."), DetectionReply, "cut"),
+        (body(None, refusal="I cannot help."), DescriptionReply, "refused"),
+        (body("It fires", "content_filter"), DescriptionReply, "refused"),
+        (body(""), DescriptionReply, "unreadable"),
+        (body(f"Sure!\n\n{SENTENCE}"), DescriptionReply, "unreadable"),
+        (body('{"description": "It fi'), DescriptionReply, "unreadable"),
+        (body('{"description": " "}'), DescriptionReply, "unreadable"),
+        (body('{"fits": null}'), DetectionReply, "unreadable"),
+        (body("It fits."), DetectionReply, "unreadable"),
+        (body("No doubt it fits."), DetectionReply, "unreadable"),
+        (body("No. Well, yes."), DetectionReply, "unreadable"),
+        (b'{"error": {"message": "Overloaded"}}', DetectionReply, "unreadable"),
     ],
 )
 def test_a_cut_or_ambiguous_reply_is_no_answer(reply, form, why):
