@@ -79,10 +79,11 @@ def aggregate(setting: Setting) -> list[Difference]:
 def probe(setting: Setting) -> list[Difference]:
     device, cpu = _on_both(tempsae.probe, setting, store=setting.folder / "new", threshold=0)
     largest = [[feature.max_activation for feature in one.features] for one in (device, cpu)]
-    unplanted = _share([pair not in planted.pairs(_WORDS) for pair in _word_pairs(device)])
+    unplanted = [pair not in planted.pairs(_WORDS) for pair in _word_pairs(device)]
     return [
         _relative("largest activations", largest[0], largest[1], 0.005),
-        Difference("share of top edges not planted", unplanted, 0.75),  # by chance, it would be 0.995
+        Difference("share of the first 3 edges not planted", _share(unplanted[:3]), 0),
+        Difference("share of top edges not planted", _share(unplanted), 3 / 8),  # a CPU gives 2 / 8, and chance 0.995
     ]
 
 

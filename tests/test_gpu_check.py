@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -40,6 +41,17 @@ def test_every_stage_passes_and_a_wrong_one_fails(tmp_path, monkeypatch, capsys)
     assert "is NOT within 0.02" in printed and "Failed: wrong." in printed
     rows = [row for job in found["jobs"] for row in job["rows"]]
     assert len(rows) == 7 and all(row["rate"] > 0 and row["busy"] > 0 and row["peak_bytes"] > 1e8 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("are_planted", "passes"), [("11110011", True), ("11110000", False), ("01111111", False), ("", False)]
+)
+def test_the_probe_fails_unless_the_top_edges_are_the_planted_ones(are_planted, passes, tmp_path, monkeypatch):
+    probed = SimpleNamespace(features=[SimpleNamespace(max_activation=1.0)])
+    pairs = [("w0", "w1" if is_planted == "1" else "w5") for is_planted in are_planted]
+    monkeypatch.setattr(checks, "_on_both", lambda *_, **__: (probed, probed))
+    monkeypatch.setattr(checks, "_word_pairs", lambda _: pairs)
+    assert all(one.within for one in checks.probe(Setting(tmp_path, "cpu"))) == passes
 
 
 def fine(setting):
