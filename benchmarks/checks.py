@@ -111,7 +111,7 @@ def circuit(setting: Setting) -> list[Difference]:
     options: dict[str, Any] = {"context": planted.CONTEXT, "layer": 0, "device": "cpu", "out": folder / "first"}
     store = tempsae.extract(model=folder / "model", data=folder / "small.jsonl", **options).path
     runs = [tempsae.train(store, **_STAGE_1, refit=False, device="cpu", out=folder / "early").path, late.path]
-    targets = [f"{late.require_site('circuit').layer}/{one}" for one in np.argsort(-late.relations.count)[:2]]
+    targets = [f"{late.require_site('circuit').layer}/{one}" for one in np.argsort(-late.count)[:2]]
     found = []
     for side, name in enumerate((setting.device, "cpu")):
         path = tempsae.circuit(runs, target=targets, firings=16, device=name, out=folder / f"circuit-{side}").path

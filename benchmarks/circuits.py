@@ -9,11 +9,11 @@ import torch
 import tempsae
 from benchmarks.findings import Row
 from benchmarks.measuring import Meter, clock
-from tempsae.fit.circuit.contributions import contributions_plain
-from tempsae.fit.circuit.firings import Firings, draw, strengths
-from tempsae.fit.circuit.weights import LEAST_FIRINGS, pieces, weigh
+from tempsae.circuits.contributions import contributions_plain
+from tempsae.circuits.firings import Firings, draw, strengths
+from tempsae.circuits.weighing import LEAST_FIRINGS, pieces, weigh
+from tempsae.graph.circuit_tables import CircuitTables
 from tempsae.lm.language_model import LanguageModel
-from tempsae.model.circuit import Weights
 from tempsae.runs.folder import Run
 
 _TWIN_TARGETS = 8
@@ -35,7 +35,7 @@ def measure(runs: Sequence[Path], folder: Path, device: torch.device) -> Iterato
     drawn, few = drawn.of(targets), drawn.of(np.random.default_rng(0).choice(targets, _TWIN_TARGETS))
 
     with Meter(str(device)) as meter:
-        fast = Weights.joined([weigh(model, [source], target, piece) for piece in pieces(drawn, [source])]).edges
+        fast = CircuitTables.joined([weigh(model, [source], target, piece) for piece in pieces(drawn, [source])]).edges
     started = clock()
     plain = weigh(model, [source], target, few, method=contributions_plain).edges
     plain_rate = _tokens(few) / (clock() - started)

@@ -7,10 +7,10 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from tempsae.graph.contributions import UNREADABLE
 from tempsae.graph.edge import Edge, Example
 from tempsae.graph.features import FeatureCard
 from tempsae.graph.keys import node_name
+from tempsae.prompt.records import UNREADABLE
 from tempsae.results import ShowResult, TraceResult
 
 from .edges import Edges, edge_table, finding_notes

@@ -124,6 +124,6 @@ def judged(run, edges):
     from tempsae.runs.graph import Graph
 
     graph = Graph(Run(run))
-    links = graph.run.links([Key(edge.source, edge.target, edge.lag_low, edge.lag_high) for edge in edges])
+    links = graph.run.weights.links([Key(edge.source, edge.target, edge.lag_low, edge.lag_high) for edge in edges])
     rows = zip(count_rows(graph.run, links), held_out_rows(graph.run, links), strict=True)
     return graph.edges(links, [one | other for one, other in rows])

@@ -8,11 +8,11 @@ import torch
 from tempsae.attribution.records import TaskEdge, TaskFeature
 from tempsae.base import progress
 from tempsae.base.errors import InputError
+from tempsae.circuits.members import in_order
 from tempsae.features.lookup import labelled_graph, named_edges
-from tempsae.fit.circuit.members import in_order
 from tempsae.graph.keys import Key, Pair
 from tempsae.model.block import Block
-from tempsae.runs.circuit import Circuit
+from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tempsae.settings.base import Location
 
@@ -25,13 +25,13 @@ class Corpus:
     def __init__(self, locations: Sequence[Location], labels: Location | None = None) -> None:
         graphs = [labelled_graph(location, labels) for location in locations]
         runs = [graph.run for graph in graphs]
-        self.circuit = next((run for run in runs if isinstance(run, Circuit)), None)
+        self.circuit = next((run for run in runs if len(run.blocks) > 1), None)
         if self.circuit and len(runs) > 1:
             raise InputError(f"{self.circuit.path} is a circuit, which holds its own blocks. Give it alone.")
         for run in runs:
             run.require_site("attribute")
-            if not self.circuit:
-                run.dictionary.require_autoencoder("`attribute`")
+            for dictionary in run.dictionaries.values():
+                dictionary.require_autoencoder("`attribute`")
         self.runs = in_order(runs) if len(runs) > 1 else runs
         self.site = replace(self.runs[-1].require_site("attribute"), centred=False)  # each block centres for itself
         self._sites: dict[int, tuple[Graph, int | None]] = {}  # by block: its graph, and the name of its site there
@@ -73,9 +73,9 @@ class Corpus:
         for edge, key in zip(edges, keys, strict=True):
             edge.corpus = found[key]
 
-    def _key(self, circuit: Circuit, edge: TaskEdge) -> Key:
+    def _key(self, circuit: Run, edge: TaskEdge) -> Key:
         """The circuit's own edge, if one covers the task's lag. Otherwise, just that lag."""
         source, target = map(circuit.nodes.number, (edge.source_name, edge.target_name))
         lag = min(edge.lag, circuit.manifest.tau)
-        own = circuit.keys[(circuit.keys[:, 0] == source) & (circuit.keys[:, 1] == target)].tolist()
-        return next((Key(*key) for key in own if key[2] <= lag <= key[3]), Key(source, target, lag, lag))
+        own = circuit.circuit.keys_of(source, target)
+        return next((key for key in own if key.lag_low <= lag <= key.lag_high), Key(source, target, lag, lag))

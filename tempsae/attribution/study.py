@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from tempsae.attribution.records import LEAST_GAP, Faithfulness, TaskBlock, TaskEdge, TaskFeature, TaskHead
-from tempsae.attribution.swapping import EMBEDDING, Swaps, batches
+from tempsae.attribution.swapping import EMBEDDING, Swap, Swaps, batches
 from tempsae.attribution.tally import Tally
 from tempsae.attribution.task import PairRow, Task
 from tempsae.base import progress
+from tempsae.editing.engine import Engine
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.site import Point
 from tempsae.model.block import Block
@@ -42,10 +43,12 @@ class Study:
         self._choosing, self.held_out = task.halves(seed)
         self._generator = torch.Generator().manual_seed(seed)
 
-        tracer = model.tracer(whole=True)
-        self._heads_each = getattr(tracer.network.config.get_text_config(), "num_attention_heads", 0)
-        layers = [layer for layer in range(tracer.layout.depth) if "z" in tracer.layout.places(layer)]
-        self._outputs = [Point(layer, "z") for layer in layers if self._heads_each]
+        self._engine, layers = Engine(model), range(model.tracer(whole=True).layout.depth)
+        self._head_counts = self._engine.attention.heads(layers)
+        self._outputs = [Point(layer, "z") for layer in self._head_counts]
+        self._all_heads = [(layer, head) for layer, count in self._head_counts.items() for head in range(count)]
+        if why_not := self._engine.attention.why_not(layers):
+            progress.warn(why_not)
 
         self._ranked: dict[int, list[int]] = {}  # by block
         self._heads: list[tuple[int, int]] = []
@@ -99,7 +102,7 @@ class Study:
         done = 0
         progress.step(stage, done, len(rows))
         for batch in batches(rows, self._model, self._blocks):
-            yield Swaps(self._model, batch, points)
+            yield Swaps(self._engine, batch, points)
             progress.step(stage, done := done + len(batch), len(rows))
 
     # Choosing.
@@ -111,8 +114,7 @@ class Study:
             for block in self._blocks:
                 sums[block.layer] += (swaps.codes(block)[1] * _slopes(swaps, block)).sum((0, 1)).cpu().numpy()
         self._ranked = {block.layer: self._largest(sums[block.layer]) for block in self._blocks}
-        places = [divmod(index, self._heads_each) for index in self._largest(sums["heads"].ravel())[: self._top]]
-        self._heads = [(self._outputs[index].layer, head) for index, head in places]
+        self._heads = [self._all_heads[index] for index in self._largest(sums["heads"])[: self._top]]
 
     def _choose_edges(self) -> list[_Ends]:
         sums: dict[_Ends, float] = defaultdict(float)
@@ -128,24 +130,23 @@ class Study:
         return order[abs(sums[order]) > _NOTHING * self._choosing_gap].tolist()
 
     def _by_head(self, swaps: Swaps) -> np.ndarray:
-        """[rows, blocks with attention, heads] attributions."""
+        """[rows, heads of all the blocks] attributions."""
         if not self._outputs:
-            return np.zeros((len(swaps.rows), 0, 0))
+            return np.zeros((len(swaps.rows), 0))
         slopes = swaps.slopes(EMBEDDING, self._outputs)
         products = [(swaps.difference(point) * slopes[point]).sum(1) for point in self._outputs]
-        return torch.stack([one.unflatten(1, (self._heads_each, -1)).sum(2) for one in products], 1).cpu().numpy()
+        counts = self._head_counts.values()
+        by_head = [one.unflatten(1, (count, -1)).sum(2) for one, count in zip(products, counts, strict=True)]
+        return torch.cat(by_head, 1).cpu().numpy()
 
     # Testing.
 
     def _test_heads(self, swaps: Swaps) -> None:
         attributions = self._by_head(swaps)
-        for layer, head in self._heads:
-            point = Point(layer, "z")
-            difference = swaps.difference(point).unflatten(2, (self._heads_each, -1))
-            change = torch.zeros_like(difference)
-            change[:, :, head] = difference[:, :, head]
-            self._tally.add(("head", layer, head), swaps.rows, attributions[:, self._outputs.index(point), head])
-            self._tally.add(("swapped head", layer, head), swaps.rows, swaps.swap(point, change.flatten(2))[0])
+        swapped = swaps.run([swaps.head(layer, head, self._head_counts[layer]) for layer, head in self._heads])
+        for head, (lost, _) in zip(self._heads, swapped, strict=True):
+            self._tally.add(("head", *head), swaps.rows, attributions[:, self._all_heads.index(head)])
+            self._tally.add(("swapped head", *head), swaps.rows, lost)
 
     def _test_features(self, swaps: Swaps, only_edges: bool = False) -> Iterator[tuple[_Ends, np.ndarray, np.ndarray]]:
         """From the last block to the first. Yields each edge, with its [rows, T] effects and their lags."""
@@ -154,10 +155,11 @@ class Study:
             point, listed = block.site.point, self._ranked[block.layer][: self._top]
             used, change = swaps.codes(block)
             slopes = _slopes(swaps, block)[..., listed] * used[..., None]
-            for column, feature in enumerate(listed if later or not only_edges else ()):
+            tried = listed if later or not only_edges else []
+            alone = [swaps.shift(point, change[..., feature, None] * block.decoder[feature]) for feature in tried]
+            swapped = swaps.run(alone, [target.site.point for target, *_ in later])
+            for column, (feature, (lost, seen)) in enumerate(zip(tried, swapped, strict=True)):
                 attribution = (change[..., feature] * slopes[..., column]).cpu().numpy()
-                read = [target.site.point for target, *_ in later]
-                lost, seen = swaps.swap(point, change[..., feature, None] * block.decoder[feature], read)
                 lags = np.arange(attribution.shape[1]) - abs(attribution).argmax(1)[:, None]
                 for target, clean, onward in later:
                     effects = ((self._listed_codes(target, seen) - clean) * onward).cpu().numpy()
@@ -190,18 +192,17 @@ class Study:
     def _test_together(self, swaps: Swaps, block: Block, change: Tensor) -> None:
         """Each row draws its own random features, from those that differ between its two prompts."""
         point, layer = block.site.point, block.layer
-
-        def lost(features: Any) -> np.ndarray:
-            return swaps.swap(point, change[..., features] @ block.decoder[features])[0]
-
+        together: dict[tuple[Any, ...], Swap] = {("all", layer): swaps.shift(point, change @ block.decoder)}
         draws = torch.rand(len(change), change.shape[2], generator=self._generator).to(change) * change.any(1)
         for count in self._counts(layer):
+            top = self._ranked[layer][:count]
             drawn = torch.zeros_like(draws).scatter(1, draws.topk(count).indices, 1)
-            at_random = swaps.swap(point, (change * drawn[:, None]) @ block.decoder)[0]
-            self._tally.add(("random", layer, count), swaps.rows, at_random)
-            self._tally.add(("top", layer, count), swaps.rows, lost(self._ranked[layer][:count]))
-        self._tally.add(("all", layer), swaps.rows, by_features := lost(slice(None)))
-        self._tally.add(("error", layer), swaps.rows, swaps.swap(point, swaps.difference(point))[0] - by_features)
+            together["top", layer, count] = swaps.shift(point, change[..., top] @ block.decoder[top])
+            together["random", layer, count] = swaps.shift(point, (change * drawn[:, None]) @ block.decoder)
+        *swapped, whole = swaps.run([*together.values(), swaps.shift(point, swaps.difference(point))])
+        for name, (lost, _) in zip(together, swapped, strict=True):
+            self._tally.add(name, swaps.rows, lost)
+        self._tally.add(("error", layer), swaps.rows, whole.lost - swapped[0].lost)
 
     def _counts(self, layer: int) -> list[int]:
         return sorted({min(count, len(self._ranked[layer])) for count in (*COUNTS, self._top)} - {0})

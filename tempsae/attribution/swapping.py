@@ -4,20 +4,21 @@ Integrated gradients are from Sundararajan et al. They are used on features as i
 Circuits", and on heads, along the path between the two embeddings, as in Hanna et al., "Have Faith in Faithfulness".
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tempsae.attribution.task import PairRow
 from tempsae.base import devices
 from tempsae.base.chunks import chunked
-from tempsae.kernels.sparse_backward import SparseBackward
+from tempsae.editing.changes import Edit, SetHead, Shift
+from tempsae.editing.engine import Arm, Engine
+from tempsae.editing.readings import Hidden, Logit, NextToken
 from tempsae.lm.language_model import LanguageModel, padded
-from tempsae.lm.scoring import logits_only_at
 from tempsae.lm.site import Point
 from tempsae.model.block import Block
 
@@ -32,25 +33,33 @@ def batches(rows: Sequence[PairRow], model: LanguageModel, blocks: Sequence[Bloc
     return chunked(sorted(rows, key=lambda row: len(row.clean)), lambda row: len(row.clean), tokens)
 
 
+Swap = list[Edit]  # an edit of each row's clean prompt
+
+
+class Swapped(NamedTuple):
+    lost: np.ndarray  # of each row's margin
+    seen: dict[Point, Tensor]  # the activations at later points
+
+
 class Swaps:
     """Activations are [rows, T, d], at the positions of the clean prompts."""
 
-    def __init__(self, model: LanguageModel, rows: list[PairRow], points: Sequence[Point] = ()) -> None:
-        self.model, self.rows = model, rows
+    def __init__(self, engine: Engine, rows: list[PairRow], points: Sequence[Point] = ()) -> None:
+        self.engine, self.model, self.rows = engine, engine.model, rows
         self._ids = {"clean": padded([row.clean for row in rows]), "corrupt": padded([row.corrupt for row in rows])}
-        self._every = np.arange(len(rows))
-        streams = [point.stream_before for point in points if point.stream_before.layer >= 0]
-        self.margin, self.clean = self._run(self._every, [*points, *streams])
-        self.corrupt_margin, corrupt = self._run(self._every, points, prompt="corrupt")
+        self._margins = [_Margin(row, row.clean) for row in rows]
+        self.margin, self.clean = self._unedited(self._margins, points)
+        self.corrupt_margin, corrupt = self._unedited([_Margin(row, row.corrupt) for row in rows], points)
 
         self._counterpart = self._send(padded([row.counterpart for row in rows]))
         self._real = self._send(padded([np.ones_like(row.clean) for row in rows])).bool()
-        index = (self._send(self._every)[:, None], self._counterpart)
+        index = (engine.send(range(len(rows)))[:, None], self._counterpart)
         self._corrupt = {point: corrupt[point][index] for point in points}
         self._tokens = self._send(self._ids["clean"])
         self._corrupt_tokens = self._send(self._ids["corrupt"])[index]
         # Before the first difference, the two passes differ only by rounding.
         self._changed = ((self._tokens != self._corrupt_tokens).cumsum(1) > 0) & self._real
+        self._spans = [np.flatnonzero(changed) for changed in self._changed.cpu().numpy()]
 
     def difference(self, point: Point) -> Tensor:
         """Corrupt less clean."""
@@ -64,61 +73,94 @@ class Swaps:
         used = used & also_used & self._changed
         return used, (block.dictionary.encode(corrupt) - block.dictionary.encode(clean)) * used[..., None]
 
-    def swap(self, point: Point, change: Tensor, read: Sequence[Point] = ()) -> tuple[np.ndarray, dict[Point, Tensor]]:
-        """How much of each row's margin is lost when `change` is added, and the activations at later points."""
-        lost, seen = torch.zeros_like(self.margin), {later: self.clean[later].clone() for later in read}
-        if len(chosen := change.flatten(1).any(1).nonzero()[:, 0]):
-            margin, found = self._run(chosen.cpu().numpy(), read, {point: change[chosen]}, self._start(point))
-            lost[chosen] = self.margin[chosen] - margin
-            for later in read:
-                seen[later][chosen] = found[later]
-        return lost.cpu().numpy(), seen
+    def shift(self, point: Point, change: Tensor) -> Swap:
+        """Adding [rows, T, d] at a point. A row that it leaves alone is not run."""
+        moves = change.detach().any(2).cpu().numpy()
+        return [
+            [Shift(point, positions, vectors[positions[0] : positions[-1] + 1])] if len(positions) else []
+            for positions, vectors in zip(map(_first_to_last, moves), change, strict=True)
+        ]
 
+    def head(self, layer: int, head: int, heads: int) -> Swap:
+        """Giving one of a block's heads its output on the corrupt prompt."""
+        outputs = self._corrupt[Point(layer, "z")].unflatten(2, (heads, -1))[:, :, head]
+        return [
+            [SetHead(layer, head, span, own[span[0] : span[-1] + 1])] if len(span) else []
+            for span, own in zip(self._spans, outputs, strict=True)
+        ]
+
+    def run(self, swaps: Sequence[Swap], read: Sequence[Point] = ()) -> list[Swapped]:
+        """All together, so that they share each prompt's clean pass."""
+        edited = [(number, row) for number, swap in enumerate(swaps) for row, edit in enumerate(swap) if edit]
+        arms = [self._margins[row].arm(swaps[number][row], read) for number, row in edited]
+        lost = self.margin.new_zeros(len(swaps), len(self.rows))
+        seen = [{point: self.clean[point].clone() for point in read} for _ in swaps]
+        for batch in self.engine.batches(arms):
+            for index, (scores, *later) in batch.items():
+                number, row = edited[index]
+                lost[number, row] = self._margins[row].of(scores.clean - scores.edited)
+                for point, hidden in zip(read, later, strict=True):
+                    seen[number][point][row, : len(hidden.edited)] = hidden.edited
+        return list(map(Swapped, lost.cpu().numpy(), seen))
+
+    @torch.enable_grad()
     def slopes(self, path: Point, points: Sequence[Point]) -> dict[Point, Tensor]:
-        """The gradient of the margin's loss at `points`, averaged as `path` goes from clean to corrupt."""
-        found = {point: torch.zeros_like(self.clean[point]) for point in points}
-        for step in range(STEPS):
-            with torch.enable_grad():
-                probes = {point: torch.zeros_like(self.clean[point], requires_grad=True) for point in points}
-                edits = probes | {path: probes.get(path, 0) + (step + 0.5) / STEPS * self.difference(path)}
-                loss = -self._run(self._every, (), edits, self._start(path), gradients=True)[0].sum()
-            for point, gradient in zip(points, torch.autograd.grad(loss, list(probes.values())), strict=True):
-                found[point] += gradient / STEPS
+        """The gradient of the margin's loss at `points`, averaged as `path` goes from clean to corrupt.
+
+        It is 0 before a row's first difference.
+        """
+        difference, arms, owners = self.difference(path), [], []
+        probes = {point: [torch.zeros_like(own, requires_grad=True) for own in self.clean[point]] for point in points}
+        for row, span in enumerate(self._spans):
+            changed = slice(len(self.rows[row].clean) - len(span), len(self.rows[row].clean))
+            for step in range(STEPS):
+                part_way = Shift(path, span, (step + 0.5) / STEPS * difference[row, changed])
+                probed = [Shift(point, span, probes[point][row][changed]) for point in points]
+                arms.append(self._margins[row].arm([part_way, *probed]))
+                owners.append(self._margins[row])
+        for batch in self.engine.batches(arms, gradients=True):
+            margins = torch.stack([owners[index].of(scores.edited) for index, (scores,) in batch.items()])
+            if margins.requires_grad:
+                (-margins.sum() / STEPS).backward()
+        found = {point: torch.stack(list(map(_gradient, probes[point]))) for point in points}
         self.model.require_finite(torch.stack([one.abs().amax() for one in found.values()]).cpu().numpy())
         return found
 
-    def _start(self, edited: Point) -> Point | None:
-        """An edit changes nothing before it, so a pass can go on from the clean stream there."""
-        stream, tracer = edited.stream_before, self.model.tracer(whole=True)
-        return stream if stream.layer >= 0 and tracer.can_resume(stream.layer, tracer.layout.depth - 1) else None
+    def _unedited(self, margins: list["_Margin"], points: Sequence[Point]) -> tuple[Tensor, dict[Point, Tensor]]:
+        scores, *hidden = zip(*self.engine.run([margin.arm([], points) for margin in margins]), strict=True)
+        values = torch.stack([margin.of(own.clean) for margin, own in zip(margins, scores, strict=True)])
+        by_point = [pad_sequence([effect.clean for effect in own], batch_first=True) for own in hidden]
+        return values, dict(zip(points, by_point, strict=True))
 
-    def _run(
-        self,
-        chosen: np.ndarray,
-        read: Sequence[Point],
-        added: Mapping[Point, Tensor] | None = None,
-        start: Point | None = None,
-        prompt: str = "clean",
-        gradients: bool = False,
-    ) -> tuple[Tensor, dict[Point, Tensor]]:
-        """The margins of the chosen rows."""
-        tokens, terms = self._ids[prompt][chosen], []
-        for number, row in enumerate(self.rows[index] for index in chosen):
-            end = number * tokens.shape[1] + len(getattr(row, prompt))
-            terms += [(number, end + position, token, sign) for position, token, sign in row.terms]
-        owner, place, token, sign = np.array(terms).T
-        places, which = np.unique(place, return_inverse=True)
-        needed = None
-        if not np.bincount(which, sign).any():  # each prediction scores both answers, so the other tokens cancel
-            needed, token = np.unique(token, return_inverse=True)
+    def _send(self, values: Tensor) -> Tensor:
+        return devices.send(values, self.model.device)
 
-        edits: Any = {point: lambda _, change=change: change for point, change in (added or {}).items()}
-        after = start and (start.layer, self.clean[start][self._send(chosen)])
-        with logits_only_at(self.model, places[None], needed), SparseBackward() if gradients else nullcontext():
-            done = self.model.tracer(whole=True).run(tokens, read, edits, "all", gradients=gradients, after=after)
-        scores = done.logits[0].float().log_softmax(-1)[self._send(which), self._send(token)] * self._send(sign)
-        self.model.require_finite(scores.detach().cpu().numpy())
-        return scores.new_zeros(len(chosen)).index_add(0, self._send(owner), scores), done.activations
 
-    def _send(self, values: np.ndarray | Tensor) -> Tensor:
-        return devices.send(torch.as_tensor(values), self.model.device)
+class _Margin:
+    """How to read a row's margin after one of its prompts."""
+
+    def __init__(self, row: PairRow, ids: np.ndarray) -> None:
+        from_end, self._tokens, self._signs = np.array(row.terms).T
+        self._ids, positions = ids, len(ids) + from_end
+        # Where each prediction scores both answers, the other tokens cancel.
+        cancels = not np.bincount(positions, self._signs).any()
+        self._reading = Logit(self._tokens, positions) if cancels else NextToken(positions)
+
+    def arm(self, edit: Edit, points: Sequence[Point] = ()) -> Arm:
+        return Arm(self._ids, edit, [self._reading, *(Hidden(point, np.arange(len(self._ids))) for point in points)])
+
+    def of(self, scores: Tensor) -> Tensor:
+        """From the first reading of its arm."""
+        tokens, signs = devices.send(torch.from_numpy(np.array([self._tokens, self._signs])), scores.device)
+        if isinstance(self._reading, NextToken):
+            scores = scores.gather(1, tokens[:, None])[:, 0]
+        return (scores * signs).sum()
+
+
+def _first_to_last(marked: np.ndarray) -> np.ndarray:
+    positions = np.flatnonzero(marked)
+    return np.arange(positions[0], positions[-1] + 1) if len(positions) else positions
+
+
+def _gradient(probe: Tensor) -> Tensor:
+    return torch.zeros_like(probe) if probe.grad is None else probe.grad

@@ -61,18 +61,13 @@ def fast_precisions(device: torch.device) -> tuple[str, ...]:
 @contextmanager
 def products_in(precision: str, device: torch.device) -> Iterator[None]:
     """Within it, products of float32 matrices round their factors to this precision."""
-    if precision == "float32":
-        yield
-    elif precision == "tf32":
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
-        try:
+    before, lowered = torch.get_float32_matmul_precision(), precision not in ("float32", "tf32")
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    try:
+        with torch.autocast(device.type, getattr(torch, precision) if lowered else None, enabled=lowered):
             yield
-        finally:
-            torch.set_float32_matmul_precision(before)
-    else:
-        with torch.autocast(device.type, getattr(torch, precision)):
-            yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def memory(device: torch.device) -> int | None:

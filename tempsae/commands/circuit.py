@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tempsae.base import progress
-from tempsae.settings.circuit import CircuitSettings
+from tempsae.circuits.settings import CircuitSettings
 from tempsae.settings.registry import command
 
 
@@ -39,13 +39,12 @@ def circuit(settings: CircuitSettings) -> CircuitResult:
     import numpy as np
 
     from tempsae.artifacts import capacity, folders
+    from tempsae.circuits.making import CircuitJob
     from tempsae.features.inheriting import inherit_labels
-    from tempsae.fit.circuit.job import Job
-    from tempsae.runs.circuit import Circuit
     from tempsae.runs.folder import Run
     from tempsae.runs.graph import Graph
 
-    job = Job(settings)
+    job = CircuitJob(settings)
     with ExitStack() as held:
         if settings.overwrite or not folders.finished(job.folder, folders.RUN):
             job.check()
@@ -56,15 +55,15 @@ def circuit(settings: CircuitSettings) -> CircuitResult:
             progress.note(f"{job.folder} is already finished.")
         else:
             job.complete()
-    made = Circuit(job.folder)
+    made = Run(job.folder)
     if job.ranks.leads:
         inherit_labels(Graph(made), [Graph(Run(path)) for path in settings.runs])  # type: ignore[union-attr]
     return CircuitResult(
         made.path,
-        layers=list(made.blocks),
-        targets=len(made.targets),
-        edge_count=len(made.weights.edges),
-        unexplained=float(np.median(made.weights.targets["unexplained"])),
+        layers=[layer for layer in made.blocks if layer is not None],
+        targets=len(made.circuit.targets),
+        edge_count=len(made.circuit.tables.edges),
+        unexplained=float(np.median(made.circuit.tables.targets["unexplained"])),
         held_out_documents=made.manifest.quality.documents,
         peak_memory=capacity.peak_memory(),
     )

@@ -38,13 +38,13 @@ class CompareResult(AggregateResult):
 def compare(settings: CompareSettings) -> CompareResult:
     """Find each selected edge's counterpart in other runs, and count those that recur."""
     from tempsae.evidence import recurrence, selection
-    from tempsae.runs.circuit import open_run
+    from tempsae.runs.folder import Run
     from tempsae.runs.graph import Graph
 
     graph = Graph.to_write(settings.run)
-    others = [open_run(path) for path in settings.others]  # type: ignore[union-attr]
+    others = [Run(path) for path in settings.others]  # type: ignore[union-attr]
     for other in others:
-        if other.maker != graph.run.maker:
+        if type(other.weights) is not type(graph.run.weights):
             raise InputError(
                 f"One of {graph.run.path} and {other.path} is a circuit, whose weights cannot be set beside a run's. "
                 "Compare circuits with circuits, and runs with runs."

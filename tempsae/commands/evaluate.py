@@ -81,8 +81,8 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     graph, device, seed = Graph.to_write(settings.run), devices.choose(settings.device), settings.seed
     run, figures = graph.run, graph.table("figures", "work")
     others = [Run(path) for path in settings.against]  # type: ignore[union-attr]
-    if run.manifest.blocks:
-        raise InputError(f"{run.path} is a circuit, whose edges `intervene` tests. `eval` takes one of its runs.")
+    for one in (run, *others):
+        one.require_one_block()
     if run.planted:
         raise InputError(f"{run.path} came from `synth`, which scores it against the truth. Read its synth.json.")
     if run.manifest.documents == 1:

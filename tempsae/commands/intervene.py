@@ -99,37 +99,32 @@ class InterveneResult(AggregateResult):
 )
 def intervene(settings: InterveneSettings) -> InterveneResult:
     """Remove or add each delayed edge's source in the model, and test whether its target follows."""
+    from tempsae.causal.experiment import Experiment
     from tempsae.evidence import held_out, selection
-    from tempsae.evidence.causal.experiment import Experiment, best_mode
-    from tempsae.evidence.causal.of_circuits import CircuitExperiment
+    from tempsae.evidence.methods import method_for
     from tempsae.lm.language_model import LanguageModel
-    from tempsae.runs.circuit import Circuit
     from tempsae.runs.graph import Graph
 
     graph = Graph.to_write(settings.run)
-    run, site = graph.run, graph.run.require_site("intervene")
-    kind, best = (CircuitExperiment, "ablate") if isinstance(run, Circuit) else (Experiment, best_mode(site))
-    mode: Mode = best if settings.mode == "auto" else settings.mode
-    model = LanguageModel.for_run(site, settings)
-    if settings.exact:
-        model.precisions = ()
-    experiment = kind(
-        graph, model, mode, settings.samples, settings.strength, settings.seed, settings.batch_size, settings.exact
-    )
-    experiment.check()
+    run, model = graph.run, LanguageModel.for_run(graph.run.require_site("intervene"), settings)
+    kind, mode = method_for(run, None if settings.mode == "auto" else settings.mode)
+    method = kind(run, model, mode, settings.samples, settings.seed, settings.strength, settings.batch_size)
+    method.check([])
+    experiment = Experiment(graph, method, settings.exact)
     if settings.edge:
         graph.require_selection(settings.name)
-        links = list(filter(run.is_testable, selection.named(graph, settings.pairs(), name=settings.name)))
+        links = list(filter(run.weights.is_testable, selection.named(graph, settings.pairs(), name=settings.name)))
         if len(links) < len(settings.pairs()) and any(pair.lags == (0, 0) for pair in settings.pairs()):
             raise InputError("--edge needs a lag of 1 or more here: at one token, an edit only measures an overlap.")
         held_out.add_counts(graph, links)
     else:
         links = selection.selected(graph, settings.name, settings.top)
 
-    tests = experiment.test(list(filter(run.is_testable, links)), settings.error_rate, settings.least_effect)
+    tests = experiment.test(list(filter(run.weights.is_testable, links)), settings.error_rate, settings.least_effect)
     edges = graph.edges(links)
     for edge in edges:
-        vars(edge).update(vars(edge.tests[mode]) if mode in edge.tests else {})  # this result is about this mode
+        if mode in edge.tests:
+            edge.adopt_test(mode)  # this result is about this mode
     verdicts = Counter(test.verdict for test in tests)
     return InterveneResult(
         run.path,

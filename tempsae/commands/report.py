@@ -44,12 +44,11 @@ def report(settings: ReportSettings) -> Written:
     from tempsae.features.lookup import labelled_graph
     from tempsae.reporting import curves, page
     from tempsae.reporting.contents import contents, unfinished
-    from tempsae.runs.circuit import open_run
-    from tempsae.runs.folder import warn_of_equal_weights
+    from tempsae.runs.folder import Run, warn_of_equal_weights
 
     paths = [Path(location) for location in settings.runs]  # type: ignore[union-attr]
     runs, name = curves.of_runs(paths), paths[0].resolve().name
-    warn_of_equal_weights([open_run(path) for path, run in zip(paths, runs, strict=True) if run["finished"]])
+    warn_of_equal_weights([Run(path) for path, run in zip(paths, runs, strict=True) if run["finished"]])
     graph = labelled_graph(paths[0], settings.labels, settings.name) if settings.name or runs[0]["finished"] else None
     out = Path(settings.out or paths[0] / (graph.folder(settings.name) if graph else "") / "report.html")
     page.require_replaceable(out)

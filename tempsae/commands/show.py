@@ -57,7 +57,6 @@ def show(settings: ShowSettings) -> ShowResult:
     """Find features by token, label or id, and show any feature or pair."""
     from tempsae.features import lookup
     from tempsae.features.search import search
-    from tempsae.graph.ranking import by_lag
 
     name, pairs = settings.name, settings.pairs()
     graph = lookup.labelled_graph(settings.run, settings.labels, name)
@@ -80,6 +79,6 @@ def show(settings: ShowSettings) -> ShowResult:
 
         edges = shown_edges(graph, name)
     once = {edge.key: edge for edge in edges} | {edge.key: edge for edge in asked}
-    rows = by_lag(run.relations, [graph.nodes.key(edge.key) for edge in asked]).tolist()
+    rows = run.weights.by_lag([graph.nodes.key(edge.key) for edge in asked]).tolist()
     weights = {f"{edge.source_name}:{edge.target_name}": row for edge, row in zip(asked, rows, strict=True)}
     return ShowResult(run.path, list(once.values()), run.direction, list(map(graph.card, nodes)), weights)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from tempsae.base import progress
 from tempsae.base.errors import InputError
-from tempsae.graph.contributions import Contribution, Firing, Predicted, contributions
+from tempsae.prompt.records import Contribution, Firing, Predicted, contributions
 from tempsae.reporting.results import WithEdges
 from tempsae.settings import common
 from tempsae.settings.base import About, Location
@@ -67,27 +67,26 @@ class TraceResult(WithEdges):
 )
 def trace(settings: TraceSettings) -> TraceResult:
     """Show which features fire in a sentence, and which earlier ones account for them."""
-    from tempsae.attribution import one_prompt
     from tempsae.features import reading
     from tempsae.features.lookup import labelled_graph
-    from tempsae.fit.circuit import one_text
     from tempsae.lm.language_model import LanguageModel
     from tempsae.lm.vocabulary import Vocabulary
+    from tempsae.prompt import contributions as one_text
+    from tempsae.prompt import predictions as one_prompt
     from tempsae.reporting import page, trace_graph, trace_page
-    from tempsae.runs.circuit import Circuit
 
     graph = labelled_graph(settings.run, settings.labels)
     run, site = graph.run, graph.run.require_site("trace").moved(settings.model)
-    if settings.min_lag > run.relations.tau:
-        raise InputError(f"--min-lag {settings.min_lag} is above this run's tau, {run.relations.tau}. Lower it.")
+    if settings.min_lag > run.weights.tau:
+        raise InputError(f"--min-lag {settings.min_lag} is above this run's tau, {run.weights.tau}. Lower it.")
     is_page = Path(settings.out or "").suffix.lower() not in _OF_A_CIRCUIT
-    if not (is_page or isinstance(run, Circuit)):
+    if not (is_page or len(run.blocks) > 1):
         raise InputError(
             f"{run.path} is a run at one block, so --out must end in .html. A circuit has a graph to draw."
         )
     if settings.out:
         (page if is_page else trace_graph).require_replaceable(Path(settings.out))
-    model = LanguageModel.for_run(site, settings).loaded(whole=isinstance(run, Circuit))
+    model = LanguageModel.for_run(site, settings).loaded(whole=len(run.blocks) > 1)
     codes = reading.from_sentence(run, settings.text, model)
     masked = [position for position, used in enumerate(codes.mask) if not used]
     if not graph.cards:
@@ -98,7 +97,7 @@ def trace(settings: TraceSettings) -> TraceResult:
     text, spans = vocabulary.passage(codes.tokens.tolist(), range(whole), whole, whole)
     ends = [0, *(end for _, end in spans)]
     predictions, paths = [], []
-    if isinstance(run, Circuit):
+    if len(run.blocks) > 1:
         firings, edges, largest = one_text.contributions(run, model, codes, settings.min_lag, settings.top, graph.label)
         predictions = one_prompt.predictions(run, model, codes.tokens, firings, vocabulary)
         paths = one_prompt.paths(predictions, largest)

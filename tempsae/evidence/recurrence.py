@@ -63,8 +63,8 @@ def counterparts(run: Run, links: Sequence[Link], other: Run, name: str) -> tupl
     sources, targets = ends.reshape(-1, 2).T
     shared = shared_codes(run, other, nodes)
     matches = matching.match(shared.own, shared.other, signed=run.dense or other.dense)
-    own = Strengths(run.entry_strengths(), len(run.nodes), nodes)
-    theirs = Strengths(other.entry_strengths(), len(other.nodes), matches.node)
+    own = Strengths(run.weights.strengths(), len(run.nodes), nodes)
+    theirs = Strengths(other.weights.strengths(), len(other.nodes), matches.node)
     graph, kinds = Graph(other), np.array([link.kind for link in links])
 
     found, keys = [], []
@@ -75,7 +75,7 @@ def counterparts(run: Run, links: Sequence[Link], other: Run, name: str) -> tupl
         pair = matches.take(source), matches.take(target)
         kept = matching.kept(moved, strength, pair[0], matches.take(np.append(target, decoys)), theirs)
 
-        absent = _why_absent(moved, *pair, other.relations.tau)
+        absent = _why_absent(moved, *pair, other.weights.tau)
         share = float(kept.share[0]) if strength and not absent else None
         reason = absent or _why_too_weak(share)
         chance = float(np.mean(kept.share[1:] >= SAME_EDGE)) if len(decoys) else 0.0
@@ -117,19 +117,19 @@ def _end(graph: Graph, end: str, matches: Matches, place: int) -> Values:
 
 def _key(other: Run, source: int, target: int, link: Link) -> Key | None:
     """The pair as the other run would have it. A circuit has no edge within a block, or back to an earlier one."""
-    if not link.lag_high and other.relations.order[source] > other.relations.order[target]:
+    if not link.lag_high and not other.weights.comes_first(source, target):
         source, target = target, source
     (first, _), (second, _) = other.nodes.place(source), other.nodes.place(target)
     if first is not None and second is not None and first >= second:
         return None
-    return Key(int(source), int(target), link.lag_low, min(link.lag_high, other.relations.tau))
+    return Key(int(source), int(target), link.lag_low, min(link.lag_high, other.weights.tau))
 
 
 def _evidence(graph: Graph, keys: list[Key]) -> dict[Key, Values]:
     """From that run's own held-out text, and whatever causal tests it has saved."""
     if not keys:
         return {}
-    links = graph.run.links(keys)
+    links = graph.run.weights.links(keys)
     rows = zip(count_rows(graph.run, links), held_out_rows(graph.run, links), strict=True)
     edges = graph.edges(links, [counts | tests for counts, tests in rows])
     return {key: {name: getattr(edge, name) for name in _EVIDENCE} for key, edge in zip(keys, edges, strict=True)}

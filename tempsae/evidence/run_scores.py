@@ -15,7 +15,7 @@ from tempsae.runs.folder import Run
 
 
 def require_room(run: Run, device: torch.device) -> None:
-    needed = memory_needed(len(run.relations.kept), run.relations.tau, device)
+    needed = memory_needed(len(run.relations.kept), run.weights.tau, device)
     capacity.need_memory(needed, "Train with fewer --latents or a lower --tau.", devices.memory(device))
 
 

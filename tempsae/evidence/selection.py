@@ -9,14 +9,12 @@ import torch
 from tempsae.artifacts import capacity, files
 from tempsae.base import devices, progress
 from tempsae.base.errors import InputError
-from tempsae.evidence import circuit_ranking
 from tempsae.evidence.held_out import add_counts, count_rows
 from tempsae.graph import choosing, general, ranking
 from tempsae.graph.edge import Edge
 from tempsae.graph.keys import Key, Link, Pair
 from tempsae.graph.options import SelectionOptions
 from tempsae.lm.vocabulary import Vocabulary
-from tempsae.runs.circuit import Circuit
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph, Selection
 from tempsae.runs.repeats import with_repeats
@@ -29,28 +27,21 @@ FEWEST_IN_GROUP = 10  # training documents
 
 def choose(graph: Graph, options: SelectionOptions, device: torch.device = devices.CPU) -> Selection:
     """Ranked from the relations and the training codes alone. Nothing is saved."""
-    run, relations, options = graph.run, graph.run.relations, with_rank(graph.run, options)
-    if options.min_lag > relations.tau:
-        raise InputError(f"--min-lag {options.min_lag} is above this run's tau, {relations.tau}. Lower it.")
-    if options.min_lag == 0 and not isinstance(run, Circuit):
+    run, weights, options = graph.run, graph.run.weights, with_rank(graph.run, options)
+    if options.min_lag > weights.tau:
+        raise InputError(f"--min-lag {options.min_lag} is above this run's tau, {weights.tau}. Lower it.")
+    if options.min_lag < weights.least_lag:
         raise InputError("--min-lag 0 is for a circuit. A run at one block always lists its edges at one token.")
     for name in (*options.source, *options.target):
         run.nodes.number(name)
-    for doubt in run.manifest.doubts:
+    for doubt in graph.doubts:
         progress.warn(doubt)
     if pairs := options.pairs():
         links = named(graph, pairs, options.min_lag)
-    elif isinstance(run, Circuit):
-        links = circuit_ranking.ranked(run, options)
-    elif options.rank == "general":
-        links = choosing.by_generality(relations, options, _training(run, options), device)
-    elif options.group is not None:
-        links = choosing.by_weight_in_group(relations, options, _training(run, options))
     else:
-        links = choosing.by_weight(relations, options)
-    if not len(relations.edges.weight):
-        remedy = "Train with more text, a lower --refit-penalty, or without --no-refit."
-        progress.warn(f"This run has no edges. {'Try more --firings.' if isinstance(run, Circuit) else remedy}")
+        links = weights.ranked(options, lambda: _training(run, options, device))
+    if not len(weights.entries.weight):
+        progress.warn(f"This run has no edges. {weights.remedy}")
     elif not links:
         progress.warn(f"No edge passes these options, among features that fired {options.min_count} times.")
     return Selection(graph.keys(links), options.essential(), __version__)
@@ -67,19 +58,19 @@ def select(
     graph: Graph, name: str | None, options: SelectionOptions, dense: bool = False, device: torch.device = devices.CPU
 ) -> Selection:
     """Choose and save, with aggB: every pooled edge, and if `dense` their matrix."""
-    relations, last = graph.run.relations, graph.selection(name)
+    weights, last = graph.run.weights, graph.selection(name)
     if dense:
-        capacity.need_memory(12 * relations.n**2, "Leave out --dense.")
+        capacity.need_memory(12 * weights.n**2, "Leave out --dense.")
     wanted = files.fingerprint(with_rank(graph.run, options).essential())
     same = last and last.version == __version__ and files.fingerprint(last.options) == wanted
     selection = last if last and same else choose(graph, options, device)
     by_weight = selection.options["rank"] != "general" and not options.edge
     add_counts(graph, graph.links(selection.keys), by_weight)
     if not same or dense or not _aggb_names(graph, name):
-        pooled = ranking.pooled(relations, options.min_lag)
+        pooled = ranking.pooled(weights.entries, weights.n, options.min_lag)
         arrays = pooled._asdict()
         if dense:
-            arrays["aggB"] = np.zeros((relations.n, relations.n), np.float32)
+            arrays["aggB"] = np.zeros((weights.n, weights.n), np.float32)
             arrays["aggB"][pooled.target, pooled.source] = pooled.weight
         graph.save_selection(name, selection, arrays)
     return selection
@@ -118,26 +109,18 @@ def first(links: list[Link], top: int | None) -> list[Link]:
 
 
 def named(graph: Graph, pairs: Sequence[Pair], min_lag: int = 1, name: str | None = None) -> list[Link]:
-    """The user's own pairs, with a weight or without.
-
-    A pair that names no lags takes those with which it is selected or was tested, or else finds its own range in the
-    training codes. It also gets its edge of M, if it has one.
-    """
-    run, relations = graph.run, graph.run.relations
-    if (longest := max((pair.lags[1] for pair in pairs if pair.lags), default=0)) > relations.tau:
-        raise InputError(f"--edge names a lag of {longest}, and this run has lags up to {relations.tau}.")
+    """The user's own pairs, with a weight or without."""
+    run, weights = graph.run, graph.run.weights
+    if (longest := max((pair.lags[1] for pair in pairs if pair.lags), default=0)) > weights.tau:
+        raise InputError(f"--edge names a lag of {longest}, and this run has lags up to {weights.tau}.")
     ends = [(run.nodes.number(pair.source), run.nodes.number(pair.target)) for pair in pairs]
-    if isinstance(run, Circuit):
-        keys = [key for two, pair in zip(ends, pairs, strict=True) for key in run.keys_of(*two, pair.lags)]
-        return first(run.links(list(dict.fromkeys(keys))), None)
-    known = map(run.nodes.key, reversed(graph.known_keys(name)))
-    lags = {key[:2]: key[2:] for key in known if key.lag_low >= min_lag}
-    if new := [two for two, pair in zip(ends, pairs, strict=True) if not pair.lags and two not in lags]:
-        codes = None if run.dense else _training_codes(run)
-        lags |= zip(new, choosing.own_lags(relations, new, min_lag, codes), strict=True)
-    keys = [Key(*two, *pair.lags or lags[two]) for two, pair in zip(ends, pairs, strict=True)]
-    of_m = run.links([Key(*two, 0, 0) for two, pair in zip(ends, pairs, strict=True) if not pair.lags])
-    return first(run.links(list(dict.fromkeys(keys + [link.key for link in of_m if link.weight]))), None)
+    without_lags = [two for two, pair in zip(ends, pairs, strict=True) if not pair.lags]
+    known = list(map(run.nodes.key, graph.known_keys(name)))
+    own = iter(weights.own_keys(without_lags, known, min_lag, lambda: None if run.dense else _training_codes(run)))
+    keys = []
+    for two, pair in zip(ends, pairs, strict=True):
+        keys += [Key(*two, *pair.lags)] if pair.lags else next(own)
+    return first(weights.links(list(dict.fromkeys(keys))), None)
 
 
 def _training_codes(run: Run) -> CodeFiles:
@@ -147,7 +130,7 @@ def _training_codes(run: Run) -> CodeFiles:
     return with_repeats([run.training_codes], run.site.opening_length, general.PASSAGE)
 
 
-def _training(run: Run, options: SelectionOptions) -> choosing.Training:
+def _training(run: Run, options: SelectionOptions, device: torch.device) -> choosing.Training:
     if run.dense or run.planted:
         raise InputError(
             "--rank general and --group count where features fire, so they need sparse codes from `train`. "
@@ -159,8 +142,10 @@ def _training(run: Run, options: SelectionOptions) -> choosing.Training:
         codes if own is None else codes.in_documents(own),
         None if other is None else codes.in_documents(other),
         run.directions,
-        run.dictionary.weights["W_dec"].norm(dim=1).numpy(),
+        np.concatenate([one.weights["W_dec"].norm(dim=1).numpy() for one in run.dictionaries.values()]),
         Vocabulary(run.path, run.site).spelled if run.site else None,
+        device,
+        run.training_codes,
     )
 
 

@@ -33,8 +33,8 @@ def ensure_cards(
     nodes = [run.nodes.number(name) for name, card in cards.items() if name not in known and not card.get("promotes")]
     if not (nodes := [node for node in nodes if run.directions[node].any()]):
         return
-    if (matrix := unembedding(site, trust_remote_code)) is None or (
-        not run.manifest.blocks and run.dictionary.transcodes
+    if (matrix := unembedding(site, trust_remote_code)) is None or any(
+        one.transcodes for one in run.dictionaries.values()
     ):
         progress.note("The tokens that features promote are left out: they need the model on this machine.")
     else:
@@ -46,7 +46,7 @@ def _add_cards(graph: Graph, vocabulary: Vocabulary, device: torch.device) -> No
     run, table = graph.run, graph.table("cards", "features")
     silent = graph.table("silent", "work")  # live features that the run's sample of training text lacks
     done = table.made_with({}).keys() | silent.latest().keys()
-    live = np.flatnonzero(run.relations.count).tolist()
+    live = np.flatnonzero(run.count).tolist()
     if not (waiting := [node for node in live if run.nodes.name(node) not in done]):
         return
     if len(waiting) < len(live):
@@ -78,7 +78,7 @@ def _cards(
         card = FeatureCard(
             id=feature,
             layer=layer,
-            fired=int(run.relations.count[node]),
+            fired=int(run.count[node]),
             label=label(one.rule, leading, scores.get(node)),
             label_score=scores.get(node),
             rule=one.rule,

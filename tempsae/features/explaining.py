@@ -43,7 +43,7 @@ def explain_nodes(
 ) -> tuple[list[int], list[int]]:
     """Save their rows. Returns the nodes that are too rare to score, and those for which replies are missing."""
     run, name = graph.run, graph.nodes.name
-    strengths, rare, unanswered = run.entry_strengths(), [], []
+    strengths, rare, unanswered = run.weights.strengths(), [], []
     for start in range(0, len(nodes), _BATCH):
         some = nodes[start : start + _BATCH]
         training, held_out = Sampler(run.training_codes, some), Sampler(run.held_out_codes, some)

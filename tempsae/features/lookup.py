@@ -6,7 +6,7 @@ from tempsae.base import progress
 from tempsae.features.label_files import read_labels
 from tempsae.graph.edge import Edge
 from tempsae.graph.keys import Key, Link, Pair
-from tempsae.runs.circuit import open_run
+from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tempsae.runs.tables import Values
 from tempsae.settings.base import Location
@@ -14,7 +14,7 @@ from tempsae.settings.base import Location
 
 def labelled_graph(location: Location, labels: Location | None, name: str | None = None) -> Graph:
     """With the user's own labels, if a file of them is given. It must have the selection `name`."""
-    run = open_run(location)
+    run = Run(location)
     graph = Graph(run, read_labels(labels, run.manifest.features, run.manifest.neuronpedia, run.nodes))
     graph.require_selection(name)
     return graph
@@ -22,7 +22,7 @@ def labelled_graph(location: Location, labels: Location | None, name: str | None
 
 def links_of(graph: Graph, nodes: list[int], count: int, name: str | None) -> list[Link]:
     """For each node, its edges that are selected or were tested, and then its `count` strongest others."""
-    known, strongest = graph.links(graph.known_keys(name)), graph.run.neighbours(nodes, count)
+    known, strongest = graph.links(graph.known_keys(name)), graph.run.weights.neighbours(nodes, count)
     pairs = set(map(_band, known))
     links = []
     for node in nodes:

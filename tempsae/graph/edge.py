@@ -126,6 +126,7 @@ class CausalTest:
     error_rate: float | None = None
     # With the text fixed.
     heads: list[Head] | None = None
+    why_no_heads: str | None = None  # where some blocks on the way cannot be split into heads
     prediction_kl: float | None = None  # how far the edit moves the next token's distribution, within the edge's lags
     predicts: list[str] | None = None  # the tokens whose probability the source raises most there
 

@@ -17,9 +17,9 @@ def largest(edges: Entries, n: int) -> Entries:
     return edges.take(np.unique(edges.target * n + edges.source, return_index=True)[1])
 
 
-def pooled(relations: Relations, min_lag: int) -> Entries:
+def pooled(entries: Entries, n: int, min_lag: int) -> Entries:
     """aggB, over lags of `min_lag` and more."""
-    return largest(relations.edges.take(relations.edges.lag >= min_lag), relations.n)
+    return largest(entries.take(entries.lag >= min_lag), n)
 
 
 def instantaneous(relations: Relations) -> Entries:
@@ -42,7 +42,7 @@ def top_edges(relations: Relations, options: SelectionOptions) -> tuple[Entries,
         size = np.abs(edges.weight if options.rank == "raw" else relations.strength(edges))
         return edges.take(np.argsort(-size, kind="stable")[: options.top])
 
-    return top(pooled(relations, options.min_lag)), top(instantaneous(relations))
+    return top(pooled(relations.edges, relations.n, options.min_lag)), top(instantaneous(relations))
 
 
 def weakest_of_top(relations: Relations, options: SelectionOptions) -> float | None:
@@ -62,13 +62,7 @@ def links(
 
 def by_lag(relations: Relations, keys: Sequence[Key]) -> np.ndarray:
     """[keys, tau + 1] each pair's weights, with M first."""
-    wanted = np.array([key.source * relations.n + key.target for key in keys], np.int64)
-    pairs, rows = np.unique(wanted, return_inverse=True)
-    stored = relations.edges.source * relations.n + relations.edges.target
-    shown = np.isin(stored, pairs)
-    weights = np.zeros((len(pairs), relations.tau + 1), np.float32)
-    weights[np.searchsorted(pairs, stored[shown]), relations.edges.lag[shown]] = relations.edges.weight[shown]
-    return weights[rows]
+    return relations.edges.by_lag(keys, relations.n, relations.tau)
 
 
 def total_weights(relations: Relations, keys: Sequence[Key]) -> np.ndarray:

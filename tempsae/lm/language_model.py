@@ -15,7 +15,7 @@ from tempsae.base.errors import InputError, TempsaeError
 from tempsae.lm import checks, fast_layers, hub, precision
 from tempsae.lm.layout import within
 from tempsae.lm.site import Point, Site
-from tempsae.lm.tracing import Change, Logits, Pass, Tracer
+from tempsae.lm.tracing import Addition, Logits, Pass, Tracer
 from tempsae.sequences.batch import Batch
 from tempsae.settings.model import ModelOptions
 
@@ -37,9 +37,8 @@ class LanguageModel:
         self._tracer: Tracer | None = None
         self._whole = self._cache_checked = False
         self._lender: LanguageModel | None = None
-        self.precisions = (
-            devices.fast_precisions(device) if site.dtype == "float32" else ()
-        )  # left for `speed_up` to try
+        # Those that are left for `speed_up` to try.
+        self.precisions = devices.fast_precisions(device) if site.dtype == "float32" else ()
 
     @classmethod
     def for_run(cls, site: Site, options: ModelOptions) -> Self:
@@ -154,7 +153,7 @@ class LanguageModel:
         tokens: Tensor,
         *,
         read: Sequence[Point] = (),
-        edits: Mapping[Point, Change] | None = None,
+        edits: Mapping[Point, Addition] | None = None,
         logits: Logits = "none",
         cache: Any = None,
     ) -> Pass:

@@ -15,7 +15,7 @@ _PROJECTION = ("o_proj", "dense", "c_proj", "out_proj", "attention.out_proj")
 _MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 
 
-class Place(NamedTuple):
+class ModuleSide(NamedTuple):
     module: str  # a dotted name within the block, or "" for the block itself
     side: str  # "input" or "output"
 
@@ -48,7 +48,7 @@ class Layout:
             path for path, _ in _models(self._network) if not within(path, self.text) and not within(self.text, path)
         ]
 
-    def places(self, layer: int) -> dict[str, list[Place]]:
+    def places(self, layer: int) -> dict[str, list[ModuleSide]]:
         """For each hook that the block has, the places that hold its value. It is read at the first."""
         names = dict(self._network.get_submodule(f"{self.blocks}.{layer}").named_modules())
 
@@ -75,7 +75,7 @@ class Layout:
             "output": [("", "output")],
         }
         return {
-            hook: [Place(*place) for place in places if place[0] is not None]
+            hook: [ModuleSide(*place) for place in places if place[0] is not None]
             for hook, places in found.items()
             if places[0][0] is not None
         }
@@ -84,7 +84,7 @@ class Layout:
         """The usual name of a hook, or of a module's side such as `mlp.output`."""
         places = self.places(layer)
         module, _, side = spelling.rpartition(".")
-        place = places[spelling][0] if spelling in places else Place(module, side)
+        place = places[spelling][0] if spelling in places else ModuleSide(module, side)
         for hook, held in places.items():
             if place in held:
                 return hook
@@ -92,10 +92,10 @@ class Layout:
             f"tempsae cannot locate `{spelling}` in block {layer} of {self._name}. It can read: {', '.join(places)}."
         )
 
-    def locate(self, layer: int, hook: str) -> Place:
+    def locate(self, layer: int, hook: str) -> ModuleSide:
         """The hook's module, by its dotted name in the network."""
         module, side = self.places(layer)[self.hook(layer, hook)][0]
-        return Place(f"{self.blocks}.{layer}.{module}".rstrip("."), side)
+        return ModuleSide(f"{self.blocks}.{layer}.{module}".rstrip("."), side)
 
     def width(self, layer: int, hook: str) -> int:
         if hook != "z":

@@ -34,6 +34,10 @@ class Point(NamedTuple):
     layer: int
     hook: str = "output"
 
+    def order(self) -> tuple[int, int]:
+        """For sorting points as the model computes them."""
+        return self.layer, list(HOOKS).index(self.hook)
+
     @property
     def stream_before(self) -> "Point":
         """The last output of a block that is computed before an edit here. Before the first block, its layer is -1."""

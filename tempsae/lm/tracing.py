@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tempsae.base import devices
 from tempsae.lm.layout import Layout
-from tempsae.lm.site import HOOKS, Point
+from tempsae.lm.site import Point
 
-Change = Callable[[Tensor], Tensor]
+Addition = Callable[[Tensor], Tensor]  # from the activations at a point to what is added to them
 Logits = Literal["none", "last", "all"]
 
 
@@ -48,6 +48,7 @@ class Tracer:
             self._envoy, self._locate = NNsight(network), cache(layout.locate)
         self.precision = "float32"  # to which the factors of its products are rounded, if its weights are float32
         self.can_resume = cache(self._can_resume)
+        self._gives_tuples = False  # as a block was last seen to. What stands in for a skipped one must too
         self._keeps_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
 
     @property
@@ -68,7 +69,7 @@ class Tracer:
         self,
         tokens: Tensor,
         read: Sequence[Point] = (),
-        edits: Mapping[Point, Change] | None = None,
+        edits: Mapping[Point, Addition] | None = None,
         logits: Logits = "none",
         cache: Any = None,
         inputs: Mapping[str, Any] | None = None,
@@ -83,13 +84,15 @@ class Tracer:
         options: dict[str, Any] = {"use_cache": cache is not None, **(inputs or {})}
         if cache is not None and cache is not True:
             options["past_key_values"] = cache
-        if logits != "all" and self._keeps_logits:
-            options["logits_to_keep"] = 1
-        points = sorted({*read, *edits}, key=lambda point: (point.layer, list(HOOKS).index(point.hook)))
+        points = sorted({*read, *edits}, key=Point.order)
+        if whole and logits != "all" and self._keeps_logits and (tokens.shape[1] == 1 or not points):
+            options["logits_to_keep"] = 1  # with which some families drop the other tokens in their later blocks
         seen, outputs = {}, []
         tokens = devices.send(tokens, self.network.device)
         skipped = [self._envoy.get(f"{self.layout.blocks}.{layer}") for layer in range(after[0] + 1 if after else 0)]
-        given = after and after[1].to(self.network.device, self.network.dtype, copy=True)
+        given: Any = after and after[1].to(self.network.device, self.network.dtype, copy=True)
+        if after and self._gives_tuples:
+            given = (given, None)
         too_coarse = gradients and self.precision != "tf32"  # 16 bits are checked only for forward passes
         rounded = devices.products_in("float32" if too_coarse else self.precision, tokens.device)
         with (
@@ -110,21 +113,32 @@ class Tracer:
         return Pass(seen, scores.to(self._device), None if cache is None else outputs[0].get("past_key_values"))
 
     def _can_resume(self, layer: int, last: int) -> bool:
-        """Whether a pass can go on from one block's output to a later one's. Some hand on more than the stream."""
-        tokens = torch.arange(24).view(2, 12) % min(self.vocabulary, 9)
-        stream, end = Point(layer), Point(last)
-        plain = self.run(tokens, [stream, end]).activations
-        return reproduces(plain[end], lambda: self.run(tokens, [end], after=(layer, plain[stream])).activations[end])
+        """Whether a pass can go on from one block's output to a later one's, or beyond the last to the logits.
 
-    def _visit(self, point: Point, change: Change | None) -> Tensor:
+        Some blocks hand on more than the stream.
+        """
+        tokens = torch.arange(24).view(2, 12) % min(self.vocabulary, 9)
+        stream = self.run(tokens, [Point(layer)]).activations[Point(layer)]
+
+        def end(after: tuple[int, Tensor] | None) -> Tensor:
+            if last < self.layout.depth:
+                return self.run(tokens, [Point(last)], after=after).activations[Point(last)]
+            return self.run(tokens, logits="all", after=after).logits.float()
+
+        return reproduces(end(None), lambda: end((layer, stream)))
+
+    def _visit(self, point: Point, change: Addition | None) -> Tensor:
         """Inside a trace, wait for the model to reach the point, and edit it there."""
         module, side = self._locate(*point)
         envoy = self._envoy.get(module)
         value = getattr(envoy, side)
         several = isinstance(value, tuple | list)
         hidden = value[0] if several else value
+        if point.hook == "output":
+            self._gives_tuples = several
         if change:
-            hidden = hidden + change(self._as_stored(hidden)).to(hidden)
+            with devices.products_in("float32", self._device):  # only the model's own products were checked
+                hidden = hidden + change(self._as_stored(hidden)).to(hidden)
             setattr(envoy, side, (hidden, *value[1:]) if several else hidden)
         return hidden
 
@@ -134,10 +148,10 @@ class Tracer:
         return hidden - hidden.mean(-1, keepdim=True) if self._centred else hidden
 
 
-def _with_skips(edits: Mapping[Point, Change]) -> Mapping[Point, Change]:
+def _with_skips(edits: Mapping[Point, Addition]) -> Mapping[Point, Addition]:
     """The stream's middle is reached on its way into the MLP. What is added there must also go around the MLP."""
 
-    def both(layer: int) -> dict[Point, Change]:
+    def both(layer: int) -> dict[Point, Addition]:
         added: list[Tensor] = []
         later = edits.get(Point(layer, "output"), torch.zeros_like)
 

@@ -6,6 +6,7 @@ A masked token, or one from before the sequence began, contributes nothing, whic
 each source its mean there. In a dense matrix, entry [i, j] is source j -> target i.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -35,6 +36,16 @@ class Entries(NamedTuple):
 
     def take(self, chosen: np.ndarray) -> Self:
         return type(self)(*(column[chosen] for column in self))
+
+    def by_lag(self, pairs: Sequence[Sequence[int]], n: int, tau: int) -> np.ndarray:
+        """[pairs, tau + 1] the weights of each source and target among n nodes, with lag 0 first."""
+        wanted = np.array([source * n + target for source, target, *_ in pairs], np.int64)
+        distinct, rows = np.unique(wanted, return_inverse=True)
+        stored = self.source * n + self.target
+        shown = np.isin(stored, distinct)
+        weights = np.zeros((len(distinct), tau + 1), np.float32)
+        weights[np.searchsorted(distinct, stored[shown]), self.lag[shown]] = self.weight[shown]
+        return weights[rows]
 
 
 @dataclass(frozen=True)

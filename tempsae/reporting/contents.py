@@ -11,11 +11,9 @@ from tempsae.evidence.selection import shown, shown_edges
 from tempsae.graph.edge import FINDINGS, Edge
 from tempsae.graph.general import NEAR_DUPLICATE
 from tempsae.graph.keys import Link
-from tempsae.graph.ranking import by_lag
+from tempsae.graph.weights import Weights
 from tempsae.lm.site import HOOKS
-from tempsae.model.relations import Relations
 from tempsae.reporting.status import gaps
-from tempsae.runs.circuit import Circuit
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tempsae.settings.registry import analyses
@@ -53,7 +51,7 @@ def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
         "dense": run.dense,
         "direction": run.direction,
         "tokens": manifest.tokens,
-        "entries": len(run.relations.edges.weight),
+        "entries": len(run.weights.entries.weight),
         "quality": manifest.quality,
         "doubts": graph.doubts,
         "same_feature": NEAR_DUPLICATE,
@@ -62,7 +60,7 @@ def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
         "selections": selections,
         "labelled": bool(graph.cards),
         "features": _features(graph, listed),
-        **(_of_circuit(run) if isinstance(run, Circuit) else {}),
+        **(_of_circuit(run) if len(run.blocks) > 1 else {}),
     }
 
 
@@ -77,16 +75,16 @@ def _title(run: Run, name: str) -> str:
 def _sites(run: Run) -> str | None:
     if run.site is None:
         return None
-    sites = [block.site for block in run.manifest.blocks] or [run.site]
+    sites = [block.site for block in run.blocks.values() if block.site]
     return ", ".join([_shortened(run.site.model), *(f"block {site.layer} {HOOKS[site.hook]}" for site in sites)])
 
 
-def _of_circuit(circuit: Circuit) -> dict[str, Any]:
+def _of_circuit(circuit: Run) -> dict[str, Any]:
     blocks = [
         {"layer": layer, "features": block.features, "quality": block.quality}
         for layer, block in circuit.blocks.items()
     ]
-    return {"blocks": blocks, "targets": len(circuit.targets), "entries": len(circuit.weights.edges)}
+    return {"blocks": blocks, "targets": len(circuit.circuit.targets), "entries": len(circuit.circuit.tables.edges)}
 
 
 def _is_general(options: dict[str, Any]) -> bool:
@@ -119,7 +117,7 @@ def _selection(graph: Graph, name: str | None) -> dict[str, Any]:
 
 def _edges(graph: Graph, edges: list[Edge]) -> list[dict[str, Any]]:
     """Each without what was not measured, and with its rank in its kind and its address in the page."""
-    weights = by_lag(graph.run.relations, [graph.nodes.key(edge.key) for edge in edges]).tolist()
+    weights = graph.run.weights.by_lag([graph.nodes.key(edge.key) for edge in edges]).tolist()
     ranks, addresses, found = Counter[str](), set(), []
     for edge, row in zip(edges, weights, strict=True):
         ranks[edge.kind] += 1
@@ -139,21 +137,21 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _degrees(relations: Relations) -> tuple[np.ndarray, np.ndarray]:
+def _degrees(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
     """For each node, how many others have an edge into it, and into how many others it has one."""
-    entries, n = relations.edges, relations.n
+    entries, n = weights.entries, weights.n
     pairs = np.unique((entries.target.astype(np.int64) * n + entries.source)[entries.source != entries.target])
     return np.bincount(pairs // n, minlength=n), np.bincount(pairs % n, minlength=n)
 
 
 def _features(graph: Graph, listed: set[int]) -> dict[str, dict[str, Any]]:
     """Every live feature, and any other that the page could name."""
-    relations, name = graph.run.relations, graph.nodes.name
-    live = {*np.flatnonzero(relations.count).tolist(), *graph.cards, *graph.given_labels, *listed}
+    count, name = graph.run.count, graph.nodes.name
+    live = {*np.flatnonzero(count).tolist(), *graph.cards, *graph.given_labels, *listed}
     share = min(1.0, FULL / max(1, len(live)))
-    near = graph.run.neighbours(sorted(live - listed), max(1, round(NEIGHBOURS * share)))
-    near |= graph.run.neighbours(sorted(listed), NEIGHBOURS)
-    sources, targets = _degrees(relations)
+    near = graph.run.weights.neighbours(sorted(live - listed), max(1, round(NEIGHBOURS * share)))
+    near |= graph.run.weights.neighbours(sorted(listed), NEIGHBOURS)
+    sources, targets = _degrees(graph.run.weights)
 
     def brief(link: Link) -> tuple[str | float, ...]:
         lags = () if link.share is None else (link.lag_low, link.lag_high)
@@ -172,7 +170,7 @@ def _features(graph: Graph, listed: set[int]) -> dict[str, dict[str, Any]]:
             "label_by": card.label_by,
             "explanation": card.explanation and {name: getattr(card, name) for name in _EXPLANATION},
             "link": graph.link_to_neuronpedia(node),
-            "count": int(relations.count[node]),
+            "count": int(count[node]),
             "top_tokens": card.top_tokens,
             "promotes": card.promotes,
             "contexts": [(one.text, one.span, _rounded(one.activation), one.below_threshold) for one in contexts],

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tempsae.artifacts import folders
-from tempsae.runs.circuit import open_run
-from tempsae.runs.folder import read_log
+from tempsae.runs.folder import Run, read_log
 from tempsae.runs.manifest import RunManifest
 
 POINTS = 400  # on a curve, at most; a longer log is averaged in equal spans
@@ -26,9 +25,7 @@ TITLES = {
 
 def of_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
     headers = [folders.read_header(path, folders.RUN) for path in paths]
-    manifests = [
-        open_run(path).manifest if header.finished else None for path, header in zip(paths, headers, strict=True)
-    ]
+    manifests = [Run(path).manifest if header.finished else None for path, header in zip(paths, headers, strict=True)]
     settings = list(map(_settings, headers, manifests))
     return [
         {

@@ -15,7 +15,6 @@ from matplotlib.path import Path
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from tempsae.graph.edge import CARRIED, OF_THE_TEXT, WRITTEN, Edge
-from tempsae.graph.ranking import by_lag
 from tempsae.reporting import curves
 from tempsae.reporting.spelling import clipped, label_authors, visible
 from tempsae.runs.folder import Run
@@ -48,7 +47,7 @@ def draw(run: Run, edges: Sequence[Edge], top: int | None) -> list[bytes | None]
     delayed = [edge for edge in edges if edge.lag]
     kinds = {"Delayed": delayed, "Instantaneous": [edge for edge in edges if not edge.lag]}
     panels, logged = (delayed or edges)[: top or PANELS], curves.of_run(run.path)
-    weights = by_lag(run.relations, [run.nodes.key(edge.key) for edge in panels])
+    weights = run.weights.by_lag([run.nodes.key(edge.key) for edge in panels])
     with styled():
         return [
             pdf(graph({kind: own[: top or GRAPH_EDGES] for kind, own in kinds.items() if own})) if edges else None,

@@ -7,8 +7,7 @@ import msgspec
 
 from tempsae.artifacts import files, folders
 from tempsae.base.errors import InputError
-from tempsae.runs.circuit import Circuit, open_run
-from tempsae.runs.folder import read_log
+from tempsae.runs.folder import Run, read_log
 from tempsae.runs.graph import Graph, State
 from tempsae.runs.migrations import attributions
 from tempsae.settings.registry import analyses
@@ -44,35 +43,28 @@ def describe_run(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:
     if not (header := folders.read_header(folder, folders.RUN)).finished:
         log = read_log(folder)
         return False, {"settings": header.settings, "last_logged_step": log[-1]["step"] if log else 0}
-    graph = Graph(run := open_run(folder))
+    graph = Graph(run := Run(folder))
     for name, checksum in run.manifest.files.items():
         (files.check_content if verify else files.check_size)(files.inside(folder, name), checksum)
     named = {name: states(graph, name) for name in graph.selections() if name}
     if verify:
         _require_whole(graph)
-    manifest, lag = msgspec.to_builtins(run.manifest) | {"doubts": graph.doubts}, run.relations.edges.lag
+    manifest = msgspec.to_builtins(run.manifest)
     details = {key: manifest[key] for key in _SHOWN.split() if manifest.get(key)}
-    details["entries"] = {"B": int((lag > 0).sum()), "M": int((lag == 0).sum())}
+    if blocks := {str(block["site"]["layer"]): block for block in manifest["blocks"]}:  # each has its own shape
+        held_out = {name: manifest["quality"][name] for name in ("documents", "tokens")}
+        details = {
+            "relations": details["relations"],
+            "blocks": blocks,
+            "held_out": held_out,
+            "settings": details["settings"],
+        }
     return True, {
-        **(_of_circuit(run) if isinstance(run, Circuit) else details),
+        **details,
+        **({"doubts": graph.doubts} if graph.doubts else {}),
+        **run.weights.counts(),
         "results": states(graph, None),
         **({"selections": named} if named else {}),
-    }
-
-
-def _of_circuit(circuit: Circuit) -> dict[str, Any]:
-    manifest, low = msgspec.to_builtins(circuit.manifest), circuit.weights.edges["lag_low"]
-    return {
-        "relations": "circuit",
-        "blocks": {str(block["site"]["layer"]): block for block in manifest["blocks"]},
-        "targets": len(circuit.targets),
-        "edges": {
-            "at one token": int((low == 0).sum()),
-            "at lag 1": int((low == 1).sum()),
-            "later": int((low > 1).sum()),
-        },
-        "held_out": {name: manifest["quality"][name] for name in ("documents", "tokens")},
-        "settings": manifest["settings"],
     }
 
 
@@ -94,7 +86,9 @@ def states(graph: Graph, name: str | None) -> dict[str, State]:
     links = graph.links(selection.keys)
     found: dict[str, State] = {"aggregate": "current"}
     for command, adds in analyses().items():
-        found[command] = graph.state(adds.tables, list(filter(graph.run.is_testable, links)) if adds.causal else links)
+        found[command] = graph.state(
+            adds.tables, list(filter(graph.run.weights.is_testable, links)) if adds.causal else links
+        )
     return found
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tempsae.artifacts import files
 from tempsae.base.errors import InputError
-from tempsae.graph.contributions import Contribution, Firing, Predicted
+from tempsae.prompt.records import Contribution, Firing, Predicted
 from tempsae.version import __version__
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from string import Template
 from unicodedata import east_asian_width
 
 from tempsae.artifacts import files
-from tempsae.graph.contributions import UNREADABLE, Contribution, Firing
+from tempsae.prompt.records import UNREADABLE, Contribution, Firing
 from tempsae.reporting.spelling import visible
 from tempsae.version import __version__
 

@@ -1,8 +1,13 @@
-"""A run's folder: the dictionary, the relations, and the codes that every later command works from."""
+"""A run's folder: a dictionary for each of its blocks, their codes, and the weights between their features.
+
+`train` makes a run at one block, whose weights are `B` and `M`. `circuit` makes one at several, with its own copy of
+each dictionary, so it needs none of the runs that it came from.
+"""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -13,11 +18,12 @@ import numpy as np
 from tempsae.artifacts import files, folders
 from tempsae.base import progress
 from tempsae.base.errors import InputError
-from tempsae.graph import ranking
-from tempsae.graph.keys import Key, Link, Nodes
-from tempsae.graph.neighbours import neighbours
+from tempsae.graph.circuit_tables import CircuitTables
+from tempsae.graph.circuit_weights import CircuitWeights
+from tempsae.graph.keys import Link, Nodes
+from tempsae.graph.weights import RelationWeights, Weights
 from tempsae.lm.site import Site
-from tempsae.model.relations import Entries, Relations
+from tempsae.model.relations import Relations
 from tempsae.runs.groups import read_given_groups
 from tempsae.runs.manifest import RunManifest
 from tempsae.runs.repeats import with_repeats
@@ -33,6 +39,7 @@ if TYPE_CHECKING:  # torch is imported only once the dictionary is asked for
 
 DICTIONARY = "dictionary.safetensors"
 RELATIONS = "relations.safetensors"
+CIRCUIT = "circuit.safetensors"
 GROUPS = "groups.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 LOG = "log.jsonl"
@@ -48,27 +55,24 @@ def codes_name(part: str, number: int) -> str:
     return f"codes/{part}-{number:05d}.safetensors"
 
 
-def maker_of(header: folders.Header) -> str:
-    """The command that began a run's folder."""
-    return "circuit" if "runs" in header.settings else "train"
+def dictionary_name(layer: int | None) -> str:
+    return DICTIONARY if layer is None else f"dictionary-{layer}.safetensors"
 
 
 class Run:
     """A finished run. Each file is checked against its checksum when first read."""
 
-    maker = "train"
-
     def __init__(self, location: Location) -> None:
         self.path, header = Path(location), folders.read_header(location, folders.RUN)
-        if (maker := maker_of(header)) != self.maker:
-            raise InputError(f"{self.path} is a circuit, and this needs a run at one block. Give one of its runs.")
         if not header.finished:
+            maker = "circuit" if "runs" in header.settings else "train"
             raise InputError(f"The run {self.path} is unfinished. Run the same `tempsae {maker}` again to resume it.")
         self.manifest = folders.read_manifest(location, folders.RUN, RunManifest)
-        self.site: Site | None = self.manifest.site
+        self.site: Site | None = self.manifest.site  # of its last block
         self.dense = self.manifest.activation == "linear"  # every feature is active at every token
         self.planted: bool = "world" in self.manifest.settings  # made by `synth`
-        self.nodes = Nodes({None: self.manifest.features})
+        self.blocks = self.manifest.by_block()
+        self.nodes = Nodes({layer: block.features for layer, block in self.blocks.items()})
         self.identity = files.fingerprint(self.manifest.files)
         self._written_at = self._time_of_writing()
 
@@ -88,33 +92,89 @@ class Run:
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
         return files.read_arrays(files.inside(self.path, name), self.manifest.files[name])
 
-    @cached_property
-    def dictionary(self) -> "Dictionary":
-        return self._dictionary(DICTIONARY, self.manifest.activation, self.manifest.k)
+    def block(self, layer: int | None, device: "torch.device") -> "Block":
+        """One of its blocks, with all that is needed to read it in the model."""
+        from tempsae.model.block import Block
 
-    def _dictionary(self, file: str, activation: str, k: int) -> "Dictionary":
+        own, first = self.blocks[layer], self.nodes.first(layer)
+        return Block(
+            site=own.site or self.require_site("circuit"),
+            dictionary=self.dictionaries[layer].to(device),
+            cutoff=own.outlier_cutoff or np.inf,
+            usual=self._stored["mean"][first : first + own.features],
+            active=own.quality.l0,
+        )
+
+    @cached_property
+    def dictionaries(self) -> dict[int | None, "Dictionary"]:
         import torch
 
         from tempsae.model.dictionary import Dictionary
 
-        weights = {name: torch.from_numpy(array) for name, array in self._arrays(file).items()}
-        return Dictionary(activation, k, weights)
-
-    def block(self, layer: int | None, device: "torch.device") -> "Block":
-        """One of its sites, with all that is needed to read it in the model."""
-        from tempsae.model.block import Block
-
-        cutoff, l0 = self.manifest.outlier_cutoff or np.inf, self.manifest.quality.l0
-        return Block(self.require_site("circuit"), self.dictionary.to(device), cutoff, self.relations.mean, l0)
+        found = {}
+        for layer, block in self.blocks.items():
+            arrays = self._arrays(dictionary_name(layer))
+            found[layer] = Dictionary(block.activation, block.k, {k: torch.from_numpy(v) for k, v in arrays.items()})
+        return found
 
     @cached_property
     def directions(self) -> np.ndarray:
-        """[nodes, d] decoder rows at unit length."""
-        return self.dictionary.directions().numpy()
+        """[nodes, d] decoder rows at unit length. Of several blocks, zero at one outside the residual stream."""
+        found = {layer: dictionary.directions().numpy() for layer, dictionary in self.dictionaries.items()}
+        apart = [layer for layer, own in self.blocks.items() if len(found) > 1 and own.site and not own.site.in_stream]
+        width = max((rows.shape[1] for layer, rows in found.items() if layer not in apart), default=1)
+        found |= {layer: np.zeros((len(found[layer]), width), np.float32) for layer in apart}
+        return np.concatenate(list(found.values()))
+
+    @cached_property
+    def _stored(self) -> dict[str, np.ndarray]:
+        return self._arrays(CIRCUIT if CIRCUIT in self.manifest.files else RELATIONS)
+
+    @property
+    def count(self) -> np.ndarray:
+        """For each node, the tokens at which it fired in training."""
+        return self._stored["count"]
+
+    @cached_property
+    def weights(self) -> Weights:
+        if len(self.blocks) > 1:
+            tables, documents = CircuitTables.from_arrays(self._stored), self.manifest.quality.documents
+            return CircuitWeights(
+                tables, self.nodes, self.manifest.tau, self._stored["strength"], self.count, documents
+            )
+        is_square = self.manifest.relations == "square"
+        return RelationWeights(
+            self.relations, _FROM_SPARSITY if is_square else _FROM_PEAKED if self.dense else _FROM_RARER
+        )
+
+    @property
+    def direction(self) -> str:
+        return self.weights.direction
+
+    # For work that suits only one kind of run. Each refuses the other kind.
+
+    def require_one_block(self) -> None:
+        if len(self.blocks) > 1:
+            raise InputError(f"{self.path} is a circuit, and this needs a run at one block. Give one of its runs.")
+
+    @property
+    def dictionary(self) -> "Dictionary":
+        self.require_one_block()
+        return self.dictionaries[None]
 
     @cached_property
     def relations(self) -> Relations:
-        return Relations.from_arrays(self._arrays(RELATIONS))
+        """`B` and `M`."""
+        self.require_one_block()
+        return Relations.from_arrays(self._stored)
+
+    @property
+    def circuit(self) -> CircuitWeights:
+        if not isinstance(self.weights, CircuitWeights):
+            raise InputError(f"{self.path} is a run at one block. `tempsae circuit` joins it with others.")
+        return self.weights
+
+    # Its text.
 
     @cached_property
     def training_codes(self) -> CodeFiles:
@@ -124,6 +184,8 @@ class Run:
     def held_out_codes(self) -> CodeFiles:
         """With text, their repeated passages are marked."""
         codes = self._codes("held-out")
+        if "repeated" in self._stored:  # against the training text of all a circuit's runs
+            return replace(codes, repeated=np.split(self._stored["repeated"], np.cumsum([*map(len, codes)])[:-1]))
         return with_repeats([self.training_codes, codes], self.site.opening_length) if self.site else codes
 
     @cached_property
@@ -145,40 +207,9 @@ class Run:
                 raise files.damaged(path, f"it does not hold codes ({error})") from error
         return codes
 
-    @property
-    def direction(self) -> str:
-        """How the direction of instantaneous edges was decided, as a sentence."""
-        return _FROM_SPARSITY if self.manifest.relations == "square" else _FROM_PEAKED if self.dense else _FROM_RARER
-
-    def links(self, keys: Sequence[Key]) -> list[Link]:
-        return ranking.links_of(self.relations, keys)
-
-    def entry_strengths(self) -> Entries:
-        """Each entry with its strength as its weight, so that no rescaling of a feature changes it."""
-        return self.relations.edges._replace(weight=self.relations.strength(self.relations.edges))
-
     def overlaps(self, links: Sequence[Link]) -> list[float]:
         """The cosine of each link's two decoder vectors."""
         return [float(self.directions[link.source] @ self.directions[link.target]) for link in links]
-
-    def neighbours(self, nodes: list[int], count: int) -> dict[int, list[Link]]:
-        return neighbours(self.relations, nodes, count)
-
-    def unexplained(self, node: int) -> dict[str, float]:
-        """For each earlier block, the share of the node that its edges from there leave."""
-        return {}
-
-    def neuronpedia(self, layer: int | None) -> str | None:
-        """The path of the pages of a site's SAE."""
-        return self.manifest.neuronpedia
-
-    def was_weighed(self, source: int, target: int) -> bool:
-        """Whether the pair could have had a weight. If not, its having none says nothing."""
-        return bool(np.isin([source, target], self.relations.kept).all())
-
-    def is_testable(self, link: Link) -> bool:
-        """At one token and one site, an edit only measures how two vectors overlap."""
-        return link.lag > 0
 
     def require_site(self, command: str) -> Site:
         if self.site is None:

@@ -22,7 +22,6 @@ from tempsae.graph.edge import COLUMNS, MODES, Edge
 from tempsae.graph.features import BY_A_MODEL, FeatureCard
 from tempsae.graph.keys import Link
 from tempsae.runs import integrity
-from tempsae.runs.circuit import open_run
 from tempsae.runs.folder import Run
 from tempsae.runs.results import ResultFiles
 from tempsae.runs.tables import Row, Table, Values, plain
@@ -52,7 +51,7 @@ class Graph:
 
     @classmethod
     def to_write(cls, location: Location) -> "Graph":
-        graph = cls(open_run(location))
+        graph = cls(Run(location))
         graph.files.require_writable()
         return graph
 
@@ -167,7 +166,7 @@ class Graph:
         return list(dict.fromkeys([key for _, selection in selections for key in selection.keys] + tested))
 
     def links(self, keys: Iterable[str]) -> list[Link]:
-        return self.run.links([self.nodes.key(key) for key in keys])
+        return self.run.weights.links([self.nodes.key(key) for key in keys])
 
     def edges(self, links: Sequence[Link], more: Sequence[Values] = ()) -> list[Edge]:
         """Each link with its labels and its latest row of every table. `more` has rows that go over those."""
@@ -199,12 +198,12 @@ class Graph:
 
     def card(self, node: int) -> FeatureCard:
         layer, feature = self.nodes.place(node)
-        card = self.cards.get(node) or FeatureCard(feature, int(self.run.relations.count[node]), layer=layer)
+        card = self.cards.get(node) or FeatureCard(feature, int(self.run.count[node]), layer=layer)
         return replace(
             card,
             label=self.given_labels.get(node) or card.label,
             label_by=None if node in self.given_labels else card.label_by,
-            unexplained=self.run.unexplained(node),
+            unexplained=self.run.weights.unexplained(node),
         )
 
     def label(self, node: int) -> str | None:
@@ -219,7 +218,7 @@ class Graph:
     def link_to_neuronpedia(self, node: int) -> str | None:
         """The SAE's own files supply the path, so it is quoted."""
         layer, feature = self.nodes.place(node)
-        if not (page := self.run.neuronpedia(layer)):
+        if not (page := self.run.blocks[layer].neuronpedia):
             return None
         return f"https://www.neuronpedia.org/{quote(str(page), errors='replace')}/{feature}"
 

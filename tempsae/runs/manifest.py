@@ -1,6 +1,6 @@
 """`run.json` of a finished run. Until then it holds only `finished` and `settings`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -23,9 +23,9 @@ class Quality:
 
 @dataclass(frozen=True)
 class BlockManifest:
-    """What a circuit keeps of one of its runs."""
+    """One block of a run."""
 
-    site: Site
+    site: Site | None  # None for an array
     features: int
     activation: str
     k: int
@@ -60,3 +60,9 @@ class RunManifest(Struct, kw_only=True):
     neuronpedia: str | None = None  # the path of a pretrained SAE's pages
     blocks: list[BlockManifest] = []  # of a circuit. The fields above are then of the whole, or of its last block
     files: dict[str, Checksum]
+
+    def by_block(self) -> dict[int | None, BlockManifest]:
+        """By layer. A run's only block is None, since its features are named without one."""
+        if self.blocks:
+            return {block.site.layer: block for block in self.blocks if block.site}
+        return {None: BlockManifest(**{one.name: getattr(self, one.name) for one in fields(BlockManifest)})}

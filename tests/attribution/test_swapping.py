@@ -8,6 +8,7 @@ from tempsae.attribution.swapping import EMBEDDING, Swaps
 from tempsae.attribution.tally import Tally
 from tempsae.attribution.task import PairRow, counterparts, prepare, with_partners
 from tempsae.base import devices
+from tempsae.editing.engine import Engine
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.site import Point, Wanted, resolve
 from tempsae.text.pairs import MinimalPair
@@ -30,6 +31,10 @@ def plain_margin(network, prompt, answers):
     return log_p(answers[0]) - log_p(answers[1])
 
 
+def lost(swaps, point):
+    return swaps.run([swaps.shift(point, swaps.difference(point))])[0].lost
+
+
 # GPT-J's blocks return tuples and its head has a bias. Gemma 2 caps its logits.
 @pytest.mark.parametrize("family", ["gpt2", "gptj", "gemma2"])
 def test_margins_are_the_models_and_attributions_add_up_to_the_gap(tmp_path, monkeypatch, family):
@@ -39,21 +44,21 @@ def test_margins_are_the_models_and_attributions_add_up_to_the_gap(tmp_path, mon
     for answers in [(" runs", " over"), (" runs over hill", " ad hoc")]:
         given = pairs(answers)
         rows = prepare(given, tokenizer, site).rows
-        swaps, owner = Swaps(model, rows, points), [row.pair for row in rows]
+        swaps, owner = Swaps(Engine(model), rows, points), [row.pair for row in rows]
         for margins, prompt in ((swaps.margin, "clean"), (swaps.corrupt_margin, "corrupt")):
             expected = [plain_margin(network, getattr(pair, prompt), answers) for pair in given[:3]]
             np.testing.assert_allclose(np.bincount(owner, margins)[:3], expected, atol=1e-4)
-        assert model.tracer().can_resume(1, 2) == (family != "gptj")
+        assert model.tracer().can_resume(1, 2) and model.tracer().can_resume(2, 3)
 
         gap = (swaps.margin - swaps.corrupt_margin).numpy()
         for point in points[:2]:
-            np.testing.assert_allclose(swaps.swap(point, swaps.difference(point))[0], gap, atol=1e-4)
+            np.testing.assert_allclose(lost(swaps, point), gap, atol=1e-4)
         attributed = (swaps.slopes(Point(1), [Point(1)])[Point(1)] * swaps.difference(Point(1))).sum((1, 2))
         np.testing.assert_allclose(attributed, gap, atol=0.05 * abs(gap).max())
-        resumed = swaps.swap(points[2], swaps.difference(points[2]))[0]
+        resumed = lost(swaps, points[2])
         with monkeypatch.context() as patched:
             patched.setattr(model.tracer(), "can_resume", lambda *blocks: False)
-            np.testing.assert_allclose(swaps.swap(points[2], swaps.difference(points[2]))[0], resumed, atol=1e-5)
+            np.testing.assert_allclose(lost(swaps, points[2]), resumed, atol=1e-5)
 
 
 @pytest.mark.parametrize(

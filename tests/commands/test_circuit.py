@@ -11,12 +11,11 @@ from tempsae_cli.main import invoke
 
 import tempsae
 from tempsae import InputError
-from tempsae.fit.circuit import job, weights
-from tempsae.fit.circuit.stored import Stored
+from tempsae.circuits import making, weighing
+from tempsae.circuits.stored import Stored
 from tempsae.graph.edge import CARRIED
 from tempsae.lm.language_model import LanguageModel
 from tempsae.model.block import encode
-from tempsae.runs.circuit import Circuit
 from tempsae.runs.folder import Run
 from tempsae.sequences.codes import Codes
 from tempsae.settings.model import ModelOptions
@@ -29,7 +28,7 @@ PLANTED = f"0/{WORD}:2/{COPIED}:3-6"
 
 def test_it_finds_the_planted_edge_with_its_lags_and_its_head_and_nothing_else(tested_circuit):
     found = {edge.key: edge for edge in tempsae.show(tested_circuit).edges}
-    assert len(found) == len(Circuit(tested_circuit).weights.edges)
+    assert len(found) == len(Run(tested_circuit).circuit.tables.edges)
     # At one token, the stream only hands each feature on.
     pairs = [(0, 1), (0, 2), (1, 2)]
     handed_on = {f"{one}/{word}:{other}/{word}:0" for one, other in pairs for word in range(len(planted.WORDS))}
@@ -67,7 +66,7 @@ def test_a_pair_that_is_no_edge_fails_and_a_plain_patch_finds_the_same_head(test
 def test_it_resumes_after_a_kill_and_a_target_alone_gets_the_same_edges(
     tested_circuit, planted_runs, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(weights, "PIECE_BYTES", 40_000)
+    monkeypatch.setattr(weighing, "PIECE_BYTES", 40_000)
     weighed = []
 
     def weigh(model, sources, target, firings, advance):
@@ -75,9 +74,9 @@ def test_it_resumes_after_a_kill_and_a_target_alone_gets_the_same_edges(
             (tmp_path / "killed").touch()
             raise KeyboardInterrupt
         weighed.append({(target.layer, feature) for feature in firings.table["feature"]})
-        return weights.weigh(model, sources, target, firings, advance)
+        return weighing.weigh(model, sources, target, firings, advance)
 
-    monkeypatch.setattr(job, "weigh", weigh)
+    monkeypatch.setattr(making, "weigh", weigh)
     with pytest.raises(KeyboardInterrupt):
         tempsae.circuit(planted_runs, out=tmp_path / "c")
     with pytest.raises(InputError, match="same `tempsae circuit` again"):
@@ -85,15 +84,15 @@ def test_it_resumes_after_a_kill_and_a_target_alone_gets_the_same_edges(
     result = tempsae.circuit(planted_runs[::-1], out=tmp_path / "c")
     assert len(weighed) > 4 and sum(map(len, weighed)) == result.targets == 18
     assert not list(result.path.glob("weights-*"))
-    whole, resumed = Circuit(tested_circuit).weights.edges, Circuit(result.path).weights.edges
+    whole, resumed = Run(tested_circuit).circuit.tables.edges, Run(result.path).circuit.tables.edges
     np.testing.assert_allclose(resumed.tolist(), whole.tolist(), rtol=1e-4)
-    alone = Circuit(tempsae.circuit(planted_runs, target=f"2/{COPIED}", out=tmp_path / "one").path).weights.edges
+    alone = Run(tempsae.circuit(planted_runs, target=f"2/{COPIED}", out=tmp_path / "one").path).circuit.tables.edges
     own = whole[(whole["target_layer"] == 2) & (whole["target"] == COPIED)]
     np.testing.assert_allclose(alone.tolist(), own.tolist(), rtol=1e-4)
 
 
 def test_the_codes_that_the_runs_stored_are_those_of_a_new_pass(tested_circuit, planted_runs):
-    circuit, runs = Circuit(tested_circuit), list(map(Run, planted_runs))
+    circuit, runs = Run(tested_circuit), list(map(Run, planted_runs))
     model = LanguageModel.for_run(circuit.site, ModelOptions(device="cpu"))
     text = Codes.joined([*circuit.held_out_codes, *circuit.training_codes])
     stored, (sequences,) = Stored(runs, text), text.by_sequence("tokens")
@@ -108,7 +107,7 @@ def test_further_text_is_held_out_unless_a_run_trained_on_it(tested_circuit, pla
     more = planted.text(tmp_path / "more.jsonl", 30, seed=1)
     more.write_text(more.read_text() + (planted_runs[0].parent.parent / "text.jsonl").read_text())
     result = tempsae.circuit(planted_runs[:2], target=f"1/{COPIED}", data=more, out=tmp_path / "c")
-    assert result.held_out_documents == Circuit(tested_circuit).manifest.quality.documents + 30
+    assert result.held_out_documents == Run(tested_circuit).manifest.quality.documents + 30
 
 
 def test_a_trace_has_the_contributions_of_that_text(tested_circuit, tmp_path):

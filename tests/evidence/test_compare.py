@@ -68,11 +68,11 @@ def test_every_edge_recurs_with_its_features_permuted_and_rescaled(text_run, tmp
 
 def test_an_edge_does_not_recur_where_it_is_weaker_reversed_absent_or_at_other_lags(text_run):
     run, other = Run(text_run), Run(text_run)
-    ends = np.argsort(-run.relations.count)[:12].reshape(6, 2).T
+    ends = np.argsort(-run.count)[:12].reshape(6, 2).T
     run.relations = replace(run.relations, edges=Entries(*ends, np.full(6, 2), np.ones(6)))
     weights, lags = np.array([1, 0.6, 0.4, -1, 0, 1]), np.array([2, 2, 2, 2, 2, 3])
     other.relations = replace(run.relations, edges=Entries(*ends, lags, weights))
-    found, _ = counterparts(run, run.links([Key(*pair, 2, 2) for pair in ends.T.tolist()]), other, "other")
+    found, _ = counterparts(run, run.weights.links([Key(*pair, 2, 2) for pair in ends.T.tolist()]), other, "other")
     assert [one.recurs for one in found] == [True, True, False, False, False, False]
     assert [one.strength_ratio for one in found[:3]] == pytest.approx([1, 0.6, 0.4])
     assert "under half" in found[2].reason and "no weight" in found[5].reason
@@ -131,7 +131,7 @@ def by_letters(trained_text_run, tmp_path_factory):
 
 def test_features_match_across_tokenizers_and_lags_stretch(by_letters):
     run, other = by_letters
-    nodes = np.flatnonzero(run.relations.count > 100)
+    nodes = np.flatnonzero(run.count > 100)
     shared = shared_codes(run, other, nodes)
     assert np.allclose(shared.own.toarray(), shared.other[:, nodes].toarray()) and shared.own.shape[0] > 5000
     assert 2 < shared.stretch < 4

@@ -112,7 +112,7 @@ def test_eval_doubts_a_contrast_that_held_out_text_does_not_show(grouped, monkey
     run = Run(grouped[1])
     tempsae.aggregate(run.path, rank="general", group="a", against_group="b", name="contrast")
     edge = tempsae.evaluate(run.path, name="contrast", splice_tokens=0).edges[0]
-    links = run.links([run.nodes.key(edge.key)])
+    links = run.weights.links([run.nodes.key(edge.key)])
     (swapped,) = contrast.contrast_rows(run, links, "b", "a")
     assert (edge.doubts, swapped["doubts"]) == ([], ["Not enough evidence that it sets b apart from a."])
     monkeypatch.setattr(contrast, "FEWEST_DOCUMENTS", 99)

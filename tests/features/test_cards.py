@@ -65,7 +65,7 @@ def test_probe_gives_every_live_feature_a_card_and_promoted_tokens_once_the_mode
     (text_run / "run.json").write_text(json.dumps(manifest))
     tempsae.probe(text_run, top=1)
     cards = Graph(run := Run(text_run)).cards
-    assert list(cards) == np.flatnonzero(run.relations.count).tolist()
+    assert list(cards) == np.flatnonzero(run.count).tolist()
     assert all(card.label and not card.promotes for card in cards.values())
     tempsae.probe(text_run, top=1, model=tiny_model)
     card, network = next(iter(Graph(run).cards.values())), tiny.network("gpt_neox")

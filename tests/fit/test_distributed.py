@@ -12,8 +12,7 @@ import pytest
 import torch
 
 import tempsae
-from tempsae.runs.circuit import Circuit
-from tempsae.runs.folder import read_log
+from tempsae.runs.folder import Run, read_log
 from tests import tiny
 
 TRAINING = {"latents": 32, "topk": 4, "tau": 3, "tokens": "15k", "batch_size": 512, "device": "cpu"}
@@ -108,5 +107,5 @@ def test_a_rank_that_fails_runs_no_exit_handler_that_could_wait_for_the_others()
 @pytest.mark.slow
 def test_two_ranks_find_the_circuit_that_one_does(planted_runs, tested_circuit, tmp_path):
     finish(torchrun("circuit", *planted_runs, "--out", tmp_path / "two"))
-    one, two = (Circuit(path).weights.edges.tolist() for path in (tested_circuit, tmp_path / "two"))
+    one, two = (Run(path).circuit.tables.edges.tolist() for path in (tested_circuit, tmp_path / "two"))
     np.testing.assert_allclose(two, one, rtol=1e-4)

@@ -12,9 +12,9 @@ import pytest
 
 import tempsae
 from tempsae.artifacts import folders
-from tempsae.graph.contributions import Contribution
 from tempsae.graph.edge import Example, GroupCounts
 from tempsae.graph.features import Context, FeatureCard
+from tempsae.prompt.records import Contribution
 from tempsae.reporting import trace_page
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph

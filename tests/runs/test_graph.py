@@ -13,7 +13,7 @@ import pytest
 import tempsae
 from tempsae import InputError
 from tempsae.artifacts import files
-from tempsae.evidence.causal import experiment
+from tempsae.causal import experiment
 from tempsae.graph.keys import Key, Nodes
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph

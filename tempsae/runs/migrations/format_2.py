@@ -16,7 +16,6 @@ from tempsae.graph.keys import Pair, node_name
 from tempsae.lm import hub
 from tempsae.lm.vocabulary import BROKEN, FILE, Vocabulary
 from tempsae.runs import compared
-from tempsae.runs.circuit import open_run
 from tempsae.runs.folder import Run
 from tempsae.sequences.codes import CodeFiles
 
@@ -212,7 +211,7 @@ def _find(run: Run, path: str, identity: str) -> Run | None:
     """Its path was stored as it was given, from a working folder that most likely holds this run too."""
     for start in (*run.path.resolve().parents, Path.cwd()):
         if folders.identity(start / path) == identity:
-            return open_run(start / path)
+            return Run(start / path)
     return None
 
 
@@ -221,4 +220,4 @@ def _was_weighed(key: str, counterpart: Record, other: Run) -> bool:
         return True
     names = (node_name(counterpart[f"{end}_layer"], counterpart[end]) for end in ("source", "target"))
     _, last_lag = Pair.parse(key).lags or (0, 0)
-    return last_lag <= other.manifest.tau and other.was_weighed(*map(other.nodes.number, names))
+    return last_lag <= other.manifest.tau and other.weights.was_weighed(*map(other.nodes.number, names))

@@ -1,0 +1,1 @@
+"""One prompt's graph, for `trace`."""
