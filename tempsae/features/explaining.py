@@ -119,7 +119,8 @@ def _explainer_rows(
 
 
 def _descriptions(explainer: "Explainer", cases: dict[int, _Case], vocabulary: Vocabulary) -> dict[int, str]:
-    described, waiting = {}, list(cases)
+    described: dict[int, str] = {}
+    waiting = list(cases)
     for turn in range(_LESSONS):
         lessons = {}
         for node in waiting:

@@ -17,26 +17,26 @@ from tempsae.text.sources import open_source
 
 MOST_PAIRS = 100_000
 
+_Layout = dict[str, tuple[str, ...]]
+
 # Our name for each field, and then those of Sparse Feature Circuits, EAP-IG and BLiMP.
-_NAMES = {
+_NAMES: _Layout = {
     "clean": ("clean", "clean_prefix", "one_prefix_prefix"),
     "corrupt": ("corrupt", "patch_prefix", "corrupted"),
     "clean_answer": ("clean_answer", "one_prefix_word_good"),
     "corrupt_answer": ("corrupt_answer", "patch_answer", "corrupted_answer", "one_prefix_word_bad"),
 }
 _ANSWERS = ("clean_answer", "corrupt_answer")
-_IDS = _NAMES | {
+_IDS: _Layout = _NAMES | {
     "clean_answer": ("correct_idx", "clean_answer_idx", "country_idx", "answers_idx"),
     "corrupt_answer": ("incorrect_idx", "corrupted_answer_idx", "corrupted_country_idx", "corrupted_answers_idx"),
 }
-_ONE_ANSWER = {
+_ONE_ANSWER: _Layout = {
     "clean": ("two_prefix_prefix_good",),
     "corrupt": ("two_prefix_prefix_bad",),
     "clean_answer": ("two_prefix_word",),
 }
-
-_Layout = dict[str, tuple[str, ...]]
-_LAYOUTS: tuple[_Layout, ...] = (_NAMES, _IDS, _ONE_ANSWER)
+_LAYOUTS = (_NAMES, _IDS, _ONE_ANSWER)
 
 
 class MinimalPair(NamedTuple):
