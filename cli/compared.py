@@ -21,12 +21,23 @@ def compared(result: CompareResult) -> Iterator[RenderableType]:
 
 
 def recurring(one: Recurrence) -> str:
-    chance = f" (by chance, {one.delayed_by_chance or 0:.1f} and {one.instantaneous_by_chance or 0:.1f})"
-    return (
-        f"{one.delayed} delayed and {one.instantaneous} instantaneous{chance}, "
-        f"with {one.matched_share:.0%} of their features matched. "
+    sentences = [
+        f"{one.delayed} of {one.delayed_compared} delayed and {one.instantaneous} of {one.instantaneous_compared} "
+        f"instantaneous (by chance, {one.delayed_by_chance or 0:.1f} and {one.instantaneous_by_chance or 0:.1f}), "
+        f"with {one.matched_share:.0%} of their features matched"
+    ]
+    if one.judged_by == "total effect":
+        sentences.append(
+            f"The delayed ones are judged by total effect: by direct weight, {one.delayed_by_weight} recur"
+        )
+    if one.not_weighed:
+        sentences.append(f"{one.not_weighed} more were not weighed there, and are left out")
+    sentences.append(
         f"The counterparts of {one.delayed_supported} and {one.instantaneous_supported} hold in its held-out text"
     )
+    if (matched := one.matched_correlation) is not None:
+        sentences.append(f"The whole dictionaries have a matched correlation of {matched:.2f} on {one.matched_on}")
+    return ". ".join(sentences)
 
 
 def explained(result: ExplainResult) -> Iterator[RenderableType]:

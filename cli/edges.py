@@ -147,7 +147,10 @@ def _figures(edges: list[Edge]) -> dict[str, list[Text]]:
         columns["measured"] = [Text(_percent(edge.effect_share)) for edge in edges]
     for name in ("weight",) if in_circuit else _FIGURES:
         if not (delayed and name == "overlap") and any(getattr(edge, name) is not None for edge in edges):
-            columns[name] = [Text(figure(getattr(edge, name))) for edge in edges]
+            unknown = name in ("weight", "strength")
+            columns[name] = [
+                Text(figure(None if unknown and not edge.weighed else getattr(edge, name))) for edge in edges
+            ]
     if any(edge.beyond_token for edge in edges):
         columns[""] = [Text("+" if edge.beyond_token else "", "green") for edge in edges]
     columns["finding"] = list(map(_finding, edges))

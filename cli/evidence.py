@@ -23,6 +23,10 @@ def evidence_lines(edge: Edge) -> Iterator[Text]:
 
 
 def _figures(edge: Edge) -> Iterator[str]:
+    if edge.total_effect is not None:
+        yield f"total effect {figure(edge.total_effect)}"
+    if edge.correlation is not None:
+        yield f"plain correlation {figure(edge.correlation)}, the source's number {edge.correlation_rank}"
     if edge.lift_low is not None:
         yield f"lift {figure(edge.lift_low)} to {figure(edge.lift_high)}"
     if edge.lift_within is not None:
@@ -38,21 +42,23 @@ def _figures(edge: Edge) -> Iterator[str]:
         yield f"context share {edge.context_share:.2f}"
     if edge.token_lift is not None:
         yield f"bare tokens' lift {figure(edge.token_lift)}"
-    if edge.recurs is not None:
-        yield f"recurs in {edge.recurs}"
+    if edge.recurrence:
+        yield edge.recurrence
 
 
 def counterpart_lines(edge: Edge) -> Iterator[Text]:
     for one in edge.counterparts:
         parts = ["recurs" if one.recurs else str(one.reason)]
         parts.append(f"features correlate {one.source_correlation:.2f} and {one.target_correlation:.2f}")
-        if one.key and one.strength_ratio is not None:
-            parts.append(f"{one.key} has {one.strength_ratio:.0%} of its strength and a lift of {figure(one.lift)}")
+        ratios = {"total effect": one.total_effect_ratio, "direct strength": one.strength_ratio}
+        shares = [f"{ratio:.0%} of its {measure}" for measure, ratio in ratios.items() if ratio is not None]
+        if one.key and shares:
+            parts.append(f"{one.key} has {', '.join(shares)} and a lift of {figure(one.lift)}")
         if one.verdict:
             parts.append(f"causal test: {one.verdict}")
         if one.outdated:
             parts.insert(0, "outdated, so run `compare` again")
-        yield text(f"{one.run}: {'; '.join(parts)}", "dim" if one.recurs and not one.outdated else "yellow")
+        yield text(f"{one.run}: {'; '.join(parts)}", "yellow" if one.recurs is False or one.outdated else "dim")
 
 
 def test_lines(test: CausalTest, width: int, coloured: bool) -> Iterator[Text]:

@@ -1,5 +1,6 @@
 """What `show` and `trace` print."""
 
+import math
 from collections.abc import Iterator
 
 from rich import box
@@ -8,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tempsae.graph.edge import Edge, Example
-from tempsae.graph.features import FeatureCard
+from tempsae.graph.features import FeatureCard, Partner
 from tempsae.graph.keys import node_name
 from tempsae.prompt.records import UNREADABLE
 from tempsae.results import ShowResult, TraceResult
@@ -34,10 +35,14 @@ class Shown:
                 yield Text()
                 yield edge_table([edge], options.max_width)
                 yield from evidence_lines(edge)
+                for relay in result.relays.get(edge.key, ()):
+                    through = f"{relay.share:.0%} of the total effect comes through {relay.feature} "
+                    yield text(through, "dim") + text(relay.label or "", SOURCE)
                 for mode, test in edge.tests.items():
                     yield from (text(f"{mode}: {edge.standing(mode)}", "bold"), *test_lines(test, width, coloured))
                 yield from (Text("  ") + passage(example, width, coloured) for example in edge.examples)
-            yield from (Text(), text(f"Weight of {pair} by lag", "bold"), _bars(weights, "0" if "/" in pair else "M"))
+            bars = _bars(weights, result.responses.get(pair), "0" if "/" in pair else "M")
+            yield from (Text(), text(f"Weight of {pair} by lag", "bold"), bars)
         for card in result.features:
             yield from _feature(card, result.edges, len(result.features) > _BRIEF, options.max_width, coloured)
         if result.edges and not (result.features or result.weights):
@@ -56,6 +61,7 @@ def _feature(card: FeatureCard, edges: list[Edge], brief: bool, width: int, colo
             ("Fired", f"{card.fired:,} times in training"),
             ("Fires on", "  ".join(f"«{token}» {count:,}" for token, count in card.top_tokens[:6]) or None),
             ("Unexplained", ", ".join(f"{rest:.0%} from block {at}" for at, rest in card.unexplained.items()) or None),
+            *((f"In {one.run}", _partner(one)) for one in card.partners),
             ("Promotes", "  ".join(f"«{token}»" for token in card.promotes) or None),
         ]
     )
@@ -81,16 +87,30 @@ def _explanation(card: FeatureCard) -> str:
     )
 
 
-def _bars(weights: list[float], lag_0: str) -> RenderableType:
-    if not (largest := max(map(abs, weights))):
+def _partner(partner: Partner) -> str:
+    found = f"its partner is {partner.feature}, at a correlation of {partner.correlation or 0:.2f}"
+    if partner.feature is None:
+        found = "it never fires in the text that was compared" if partner.correlation is None else "it has no partner"
+    return f"{found} (outdated)" if partner.outdated else found
+
+
+def _bars(weights: list[float], response: list[float] | None, lag_0: str) -> RenderableType:
+    """The direct weights, and beside them the total effect by every path, where the run has one."""
+    columns = {"direct": weights} | ({"total": response} if response else {})
+    if not (largest := max(abs(value) for values in columns.values() for value in values)):
         return text("0 at every lag", "dim")
-    table = Table.grid(padding=(0, 1))
-    table.add_column(justify="right")
-    table.add_column(justify="right")
-    for lag, weight in enumerate(weights):
-        if weight:
-            bar = Text("█" * max(1, round(_BAR * abs(weight) / largest)), "blue" if weight > 0 else "red")
-            table.add_row(str(lag or lag_0), figure(weight), bar)
+    table = Table(box=None, padding=(0, 1, 0, 0), show_header=bool(response), header_style="dim")
+    table.add_column("lag", justify="right")
+    for name in columns:
+        table.add_column(name, justify="right")
+        table.add_column()
+    for lag, values in enumerate(zip(*columns.values(), strict=True)):
+        if values[0] or abs(values[-1]) >= largest / _BAR / 2:
+            cells: list[RenderableType] = []
+            for value in values:
+                length = math.ceil(_BAR / len(columns) * abs(value) / largest)
+                cells += [figure(value), Text("█" * length, "blue" if value > 0 else "red")]
+            table.add_row(str(lag or lag_0), *cells)
     return table
 
 

@@ -143,6 +143,7 @@ def _eval(result: results.EvalResult) -> Table:
         ),
         "In repeated passages": None if r.repeated_share is None else f"{r.repeated_share:.0%} of held-out tokens",
         "Selected delayed edges": _controls(r.edges),
+        "Selected edges of M": _beside_correlation(r),
         "The paper's top 100, in both halves": phrase(
             ("{} delayed", r.split_half_overlap), ("{} instantaneous", r.split_half_overlap_m)
         ),
@@ -159,6 +160,15 @@ def _controls(edges: list[results.Edge]) -> str | None:
         return None
     both, shuffled = sum(edge.halves == 2 for edge in delayed), sum(bool(edge.survives_shuffling) for edge in delayed)
     return f"of {len(delayed)}, {both} have a weight in both halves, and {shuffled} keep theirs after shuffling"
+
+
+def _beside_correlation(result: results.EvalResult) -> str | None:
+    if not (count := sum(edge.is_of_m for edge in result.edges)):
+        return None
+    return (
+        f"in {result.m_most_correlated} of {count}, the target is just the source's most correlated feature, and in "
+        f"{result.m_among_top_three} it is among the top three"
+    )
 
 
 def _synth(result: results.SynthResult) -> Table:

@@ -14,7 +14,7 @@ from tempsae.commands.show import ShowResult
 from tempsae.commands.synth import SynthResult
 from tempsae.commands.trace import TraceResult
 from tempsae.commands.train import TrainResult
-from tempsae.graph.edge import Counterpart, Edge, Example, Head, Recurrence
-from tempsae.graph.features import Context, Feature
+from tempsae.graph.edge import Counterpart, Edge, Example, Head, Recurrence, Relay
+from tempsae.graph.features import Context, Feature, Partner
 from tempsae.reporting.attribution_result import AttributeResult
 from tempsae.reporting.results import AggregateResult, Written

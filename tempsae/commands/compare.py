@@ -30,7 +30,10 @@ class CompareResult(AggregateResult):
         return super().summary()
 
     def summary(self) -> str:
-        counts = (f"{one.delayed:,} and {one.instantaneous:,} in {one.run}" for one in self.runs)
+        counts = []
+        for one in self.runs:
+            left_out = f" ({one.not_weighed:,} not weighed there)" if one.not_weighed else ""
+            counts.append(f"{one.delayed:,} and {one.instantaneous:,} in {one.run}{left_out}")
         return f"Of {self.selected()}, these recur: {'; '.join(counts)}"
 
 

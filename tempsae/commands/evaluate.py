@@ -1,6 +1,7 @@
 """`eval`: the dictionary, the relations and each selected edge, on held-out documents."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
 from tempsae.base.errors import InputError
@@ -49,6 +50,8 @@ class EvalResult(AggregateResult):
     against: list[Recurrence] = field(default_factory=list)
     r2_added_unrepeated: float | None = None  # `r2_added` on the tokens outside repeated passages
     repeated_share: float | None = None  # of the held-out tokens
+    m_most_correlated: int | None = None  # selected edges of M whose target is the source's most correlated feature
+    m_among_top_three: int | None = None
     ce_tokens: int | None = None  # the sample of them that `ce_recovered` is from
 
     def summary(self) -> str:
@@ -107,11 +110,16 @@ def evaluate(settings: EvalSettings) -> EvalResult:
     # Each edge.
     held_out.add_counts(graph, links)
     held_out.add_tests(graph, links)
+    of_m = graph.fill(
+        "correlation", [link for link in links if not link.lag], {}, partial(held_out.correlation_rows, run)
+    )
     if options.group and options.against_group:
         contrast.add_contrast(graph, links, options.group, options.against_group)
 
     # The selection as a whole.
     own: dict[str, Any] = {"weakest_top_strength": weakest_of_top(run.relations, options)}
+    own["m_most_correlated"] = sum(row["correlation_rank"] == 1 for row in of_m)
+    own["m_among_top_three"] = sum(row["correlation_rank"] <= 3 for row in of_m)
     if run.manifest.relations == "refit":
         controls = Controls(graph, device, seed)
         graph.fill("controls", links, {"seed": seed}, controls.rows)

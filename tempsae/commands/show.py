@@ -1,10 +1,11 @@
 """`show`: look up features and pairs. It writes nothing, and needs neither the model nor the store."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated
 
 from tempsae.base import progress
+from tempsae.graph.edge import Relay
 from tempsae.graph.features import FeatureCard
 from tempsae.graph.keys import Pair
 from tempsae.graph.options import SelectionName
@@ -39,6 +40,8 @@ class ShowResult(AggregateResult):
 
     features: list[FeatureCard]
     weights: dict[str, list[float]]  # of each pair asked for, as SOURCE:TARGET, at lags 0 to tau
+    responses: dict[str, list[float]] = field(default_factory=dict)  # the same by every path, where a run has those
+    relays: dict[str, list[Relay]] = field(default_factory=dict)  # of each delayed edge asked for, by its key
 
     def summary(self) -> str:
         return f"{len(self.features):,} features, with {super().summary()}"
@@ -79,6 +82,16 @@ def show(settings: ShowSettings) -> ShowResult:
 
         edges = shown_edges(graph, name)
     once = {edge.key: edge for edge in edges} | {edge.key: edge for edge in asked}
-    rows = run.weights.by_lag([graph.nodes.key(edge.key) for edge in asked]).tolist()
-    weights = {f"{edge.source_name}:{edge.target_name}": row for edge, row in zip(asked, rows, strict=True)}
-    return ShowResult(run.path, list(once.values()), run.direction, list(map(graph.card, nodes)), weights)
+    pairs_asked = {f"{edge.source_name}:{edge.target_name}": graph.nodes.key(edge.key) for edge in asked}
+    response = run.weights.response if asked else None
+    for doubt in run.weights.doubts if asked else ():
+        progress.note(doubt)
+    return ShowResult(
+        path=run.path,
+        edges=list(once.values()),
+        direction=run.direction,
+        features=list(map(graph.card, nodes)),
+        weights=dict(zip(pairs_asked, run.weights.by_lag(list(pairs_asked.values())).tolist(), strict=True)),
+        responses={pair: response.by_lag(*key[:2]) for pair, key in pairs_asked.items()} if response else {},
+        relays={edge.key: lookup.relays(graph, edge) for edge in asked if edge.total_effect is not None},
+    )

@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+from scipy import sparse
+
 from tempsae.base import progress
 from tempsae.evidence import support
 from tempsae.evidence.counts import counts, lift_intervals
 from tempsae.evidence.token_control import token_controls
 from tempsae.graph.keys import Link
+from tempsae.graph.matching import correlations
 from tempsae.graph.occurrences import tally
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tempsae.runs.tables import Values
+
+_ENTRIES = 16_000_000  # of codes, from which correlations are enough
 
 
 def count_rows(run: Run, links: Sequence[Link]) -> list[Values]:
@@ -57,6 +63,20 @@ def held_out_rows(run: Run, links: Sequence[Link]) -> list[Values]:
         if run.groups:
             parts.append(support.by_group(links, held_out, run.groups))
     return _merged(*parts)
+
+
+def correlation_rows(run: Run, links: Sequence[Link]) -> list[Values]:
+    """For edges of M: the plain correlation of the two features, and the target's rank by that among all others."""
+    chunks: list[sparse.csr_array] = []
+    for codes in run.held_out_codes:
+        if sum(chunk.nnz for chunk in chunks) < _ENTRIES:
+            chunks.append(codes.z[np.flatnonzero(codes.mask)])
+    z, rows = sparse.vstack(chunks, format="csr"), []
+    of_sources = (row for block in correlations(z[:, [link.source for link in links]], z) for row in block)
+    for link, row in zip(links, of_sources, strict=True):
+        ahead = link.sign * np.delete(row, [link.source, link.target]) >= link.sign * row[link.target]
+        rows.append({"correlation": float(row[link.target]), "correlation_rank": 1 + int(ahead.sum())})
+    return rows
 
 
 def _merged(*parts: Sequence[Values]) -> list[Values]:

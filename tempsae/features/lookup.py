@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tempsae.base import progress
 from tempsae.features.label_files import read_labels
-from tempsae.graph.edge import Edge
+from tempsae.graph.edge import Edge, Relay
 from tempsae.graph.keys import Key, Link, Pair
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tempsae.runs.tables import Values
 from tempsae.settings.base import Location
+
+_RELAYS, _LEAST_RELAYED = 5, 0.05  # the most that are named, and the least share of one
 
 
 def labelled_graph(location: Location, labels: Location | None, name: str | None = None) -> Graph:
@@ -57,9 +61,23 @@ def named_edges(graph: Graph, pairs: Sequence[Pair], name: str | None) -> list[E
                     rows[link.key] = rows.get(link.key, {}) | row
     edges = graph.edges(links, [rows.get(link.key, {}) for link in links])
     for edge in edges:
-        if not edge.weight:
+        if not edge.weighed:
+            progress.note(f"The run did not weigh {edge.key}, so its having no weight says nothing.")
+        elif not edge.weight:
             progress.note(f"The run gives {edge.key} no weight at those lags.")
     return edges
+
+
+def relays(graph: Graph, edge: Edge) -> list[Relay]:
+    """The other features from which the most of an edge's total effect reaches its target."""
+    if not (edge.total_effect and (response := graph.run.weights.response)):
+        return []
+    key = graph.nodes.key(edge.key)
+    shares = response.parts(*key) / edge.total_effect
+    shares[[key.source, key.target]] = 0
+    largest = np.argsort(-np.abs(shares), kind="stable")[:_RELAYS].tolist()
+    named = (node for node in largest if abs(shares[node]) >= _LEAST_RELAYED)
+    return [Relay(graph.nodes.name(node), graph.label(node), float(shares[node])) for node in named]
 
 
 def _with_their_selection(graph: Graph, links: list[Link], name: str | None) -> list[Link]:

@@ -21,6 +21,7 @@ FINDINGS = {
     "not supported": "Held-out text does not bear it out.",
     TOO_LITTLE: "Held-out text has too little of it to judge.",
     "predicted": "Gradients on training text predict it. `intervene` tests it by ablation on held-out text.",
+    "not weighed": "The run did not weigh this pair, so its having no weight says nothing.",
     "not confirmed": "The training text suggests it, and a causal test on held-out text does not confirm it.",
     "untested": "It is a regularity of the training text. `eval` tests it on other text, and `intervene` in the model.",
 }
@@ -66,6 +67,13 @@ class Recurrence:
     instantaneous_by_chance: float | None = None
     delayed_supported: int | None = None  # whose counterparts hold in that run's held-out text, with a weight or not
     instantaneous_supported: int | None = None
+    delayed_compared: int | None = None  # the edges that the counts above are out of
+    instantaneous_compared: int | None = None
+    not_weighed: int | None = None  # the others
+    judged_by: Literal["total effect", "weight"] = "weight"  # the delayed ones
+    delayed_by_weight: int | None = None  # that recur by their direct weight
+    matched_correlation: float | None = None  # of the two whole dictionaries, paired one to one
+    matched_on: Literal["held-out text", "shared text"] | None = None
     outdated: bool = False  # as a counterpart's
 
 
@@ -74,7 +82,7 @@ class Counterpart:
     """One edge in one other run. docs/compare.md defines the fields."""
 
     run: str  # its folder's name
-    recurs: bool
+    recurs: bool | None  # None if it was not weighed
     reason: str | None  # why it does not
     strength_ratio: float | None  # its strength there, over its strength here
     chance: float
@@ -92,7 +100,18 @@ class Counterpart:
     supported: bool | None = None
     context_share: float | None = None
     verdict: Verdict | None = None
+    recurs_by_weight: bool | None = None
+    total_effect_ratio: float | None = None  # where it is judged by that
     outdated: bool = False  # that run has been replaced since, or an earlier release may have misjudged it
+
+
+@dataclass
+class Relay:
+    """A feature through which an edge's source reaches its target."""
+
+    feature: str
+    label: str | None
+    share: float  # of the total effect: that of the paths on which it comes last before the target
 
 
 @dataclass
@@ -153,6 +172,8 @@ class Edge(CausalTest, NamedEnds):
     target_layer: int | None = None
     share: float | None = None  # in a circuit: `weight`, over the target's mean activation at its firings
     t: float | None = None
+    weighed: bool = True
+    total_effect: float | None = None  # of a delayed edge of B, by every path. It is in the units of `strength`
     # From `probe`.
     source_label: str | None = None
     target_label: str | None = None
@@ -177,6 +198,8 @@ class Edge(CausalTest, NamedEnds):
     token_lift: float | None = None
     halves: int | None = None
     survives_shuffling: bool | None = None
+    correlation: float | None = None  # of an edge of M: the plain one, of its two features
+    correlation_rank: int | None = None  # the target's, among the features that the source is most correlated with
     # From `compare`.
     recurs: int | None = None
     compared_runs: int | None = None
@@ -206,6 +229,8 @@ class Edge(CausalTest, NamedEnds):
         for mode, test in self.tests.items():
             if test.verdict == "pass" and mode not in self.needs_retest:
                 return CARRIED if mode == "patch" or self.source_layer != self.target_layer else WRITTEN
+        if not (self.weighed or self.tests or self.supported):
+            return "not weighed"
         if self.source_layer != self.target_layer:
             return "not confirmed" if self.tests else "predicted"
         if self.supported is None:
@@ -224,6 +249,19 @@ class Edge(CausalTest, NamedEnds):
     def key(self) -> str:
         """As --edge takes it."""
         return f"{self.source_name}:{self.target_name}:{self.lags}"
+
+    @property
+    def is_of_m(self) -> bool:
+        """Such an edge shows that two features overlap, and nothing may word it as a cause."""
+        return not self.lag_high and self.source_layer == self.target_layer
+
+    @property
+    def recurrence(self) -> str | None:
+        """What `compare` found, as every table words it."""
+        if self.recurs is None:
+            return None
+        found = f"recurs in {self.recurs}/{self.compared_runs}" if self.compared_runs else "not weighed elsewhere"
+        return f"{found}, outdated" if "compare" in self.needs_retest else found
 
     def standing(self, mode: str) -> str | None:
         """That mode's verdict, as every table words it."""

@@ -38,6 +38,26 @@ class Rule:
 
 
 @dataclass
+class Pairing:
+    """Each feature's partner in one other run, when `compare` pairs them one to one. Both lists are by node."""
+
+    run: str
+    partners: list[str | None]
+    correlations: list[float | None]  # None for a feature that never fires in the text that was compared
+    outdated: bool = False
+
+
+@dataclass
+class Partner:
+    """One feature's entry in a `Pairing`."""
+
+    run: str
+    feature: str | None
+    correlation: float | None
+    outdated: bool
+
+
+@dataclass
 class FeatureCard:
     """What is known of a feature whichever edges are selected. All but `id` and `fired` come from `probe`."""
 
@@ -59,6 +79,7 @@ class FeatureCard:
     explainer: str | None = None  # the model that wrote the explanation. None if it names a context
     label_by: str | None = None  # that model, if its explanation is the label
     needs_retest: list[str] = field(default_factory=list)  # has "explain" if the stored explanation may not be sound
+    partners: list[Partner] = field(default_factory=list)  # from `compare`, one for each other run
 
     @property
     def is_explained(self) -> bool:

@@ -3,19 +3,23 @@
 docs/compare.md gives the definition and its reasons.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from tempsae.graph.keys import Link
 from tempsae.model.relations import Entries
+from tempsae.model.response import Response
 
 SAME_FEATURE = 0.5  # the least correlation of a feature with a counterpart
 PARTS = 4  # counterparts at most: a feature that splits evenly in four has SAME_FEATURE with each part
 SAME_EDGE = 0.5  # the least share of an edge's strength that counts as its recurring
+_AS_NEAR = 0.05  # counterparts whose correlations lie this close are as good as each other
+_CANDIDATES = 32  # a feature's nearest, among which its one partner is sought
 _BLOCK = 256  # features at a time
 
 
@@ -34,18 +38,52 @@ class Matches(NamedTuple):
         close = self.correlation * (np.abs(self.correlation) >= SAME_FEATURE)
         return close / np.linalg.norm(close, axis=-1, keepdims=True).clip(min=1e-30)
 
+    def best(self) -> list[int]:
+        """Of one feature: its nearest counterpart, and any that are as near. A circuit may have one at each block."""
+        size = np.abs(self.correlation)
+        return self.node[size >= max(SAME_FEATURE, size[0] - _AS_NEAR)].tolist()
 
-def match(own: sparse.csr_array, other: sparse.csr_array, signed: bool) -> Matches:
-    """From codes on the same rows. With `signed`, a feature's sign is arbitrary, as a dense one's is."""
+
+def correlations(own: sparse.csr_array, other: sparse.csr_array) -> Iterator[np.ndarray]:
+    """From codes on the same rows, as [own features, other features], a few of the first at a time."""
     (own_mean, own_sd), (other_mean, other_sd) = _moments(own), _moments(other)
-    by_feature, found = own.T.tocsr(), []
+    by_feature = own.T.tocsr()
     for first in range(0, own.shape[1], _BLOCK):
         some = slice(first, first + _BLOCK)
         covariance = (by_feature[some] @ other).toarray() / own.shape[0] - np.outer(own_mean[some], other_mean)
-        correlation = (covariance / np.outer(own_sd[some], other_sd)).clip(-1 if signed else 0, 1)
-        nearest = np.argsort(-np.abs(correlation), axis=1, kind="stable")[:, :PARTS]
-        found.append((nearest, np.take_along_axis(correlation, nearest, 1)))
+        yield (covariance / np.outer(own_sd[some], other_sd)).clip(-1, 1)
+
+
+def match(own: sparse.csr_array, other: sparse.csr_array, signed: bool, count: int = PARTS) -> Matches:
+    """With `signed`, a feature's sign is arbitrary, as a dense one's is."""
+    found, last = [], min(_CANDIDATES, other.shape[1]) - 1
+    for correlation in correlations(own, other):
+        correlation = correlation if signed else correlation.clip(min=0)
+        near = np.sort(np.argpartition(-np.abs(correlation), last, axis=1)[:, : last + 1], axis=1)
+        values = np.take_along_axis(correlation, near, 1)
+        order = np.argsort(-np.abs(values), axis=1, kind="stable")[:, :count]
+        found.append((np.take_along_axis(near, order, 1), np.take_along_axis(values, order, 1)))
     return Matches(*map(np.concatenate, zip(*found, strict=True)))
+
+
+class OneToOne(NamedTuple):
+    partner: np.ndarray  # for each feature, or -1
+    correlation: np.ndarray  # its size. 0 with no partner, and NaN for a feature that never varies
+    mean: float  # over as many pairs as the smaller dictionary has live features
+
+
+def one_to_one(own: sparse.csr_array, other: sparse.csr_array, signed: bool) -> OneToOne:
+    """The pairing with the greatest sum of correlations, where each feature may take one of its nearest or none."""
+    (n, m), near = (own.shape[1], other.shape[1]), match(own, other, signed, _CANDIDATES)
+    size = np.abs(near.correlation)
+    row, place = np.nonzero(size)
+    costs = sparse.csr_array((2 - size[row, place], (row, near.node[row, place])), (n, m))
+    alone = 2 * sparse.eye_array(n)  # a further column for each feature, which costs what no correlation does
+    _, partner = min_weight_full_bipartite_matching(sparse.csr_matrix(sparse.hstack([costs, alone])))
+    correlation = (size * (near.node == partner[:, None])).sum(1)
+    live, live_there = (np.isfinite(_moments(z)[1]) for z in (own, other))
+    mean = float(correlation.sum() / max(1, min(live.sum(), live_there.sum())))
+    return OneToOne(np.where(partner < m, partner, -1), np.where(live, correlation, np.nan), mean)
 
 
 def _moments(z: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
@@ -71,6 +109,17 @@ class Strengths:
         return summed if high else summed + np.bincount(entries.source[back], entries.weight[back], self._n)
 
 
+class TotalEffects:
+    """The same for total effects, of the sources and ranges of lags that are `wanted`, on some nodes."""
+
+    def __init__(self, response: Response, wanted: Sequence[tuple[int, int, int]], nodes: np.ndarray) -> None:
+        self._nodes, self._n = np.unique(nodes), response.n
+        self._sums = {key: sums[self._nodes] for key, sums in response.summed(wanted)}
+
+    def out_of(self, source: int, low: int, high: int) -> np.ndarray:
+        return np.bincount(self._nodes, self._sums[source, low, high], self._n)
+
+
 class Kept(NamedTuple):
     """For each target: the share of the edge's strength that the other run has, and the pair that stands for it."""
 
@@ -79,7 +128,7 @@ class Kept(NamedTuple):
     target: np.ndarray
 
 
-def kept(link: Link, strength: float, source: Matches, targets: Matches, other: Strengths) -> Kept:
+def kept(link: Link, strength: float, source: Matches, targets: Matches, other: Strengths | TotalEffects) -> Kept:
     """`link` has the lags to look at in the other run. `targets` are its own target's and any others'."""
     rows = np.stack([other.out_of(node, link.lag_low, link.lag_high) for node in source.node.tolist()])
     loading = source.loading[None, :, None] * targets.loading[:, None, :]  # [targets, source's part, target's part]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +12,18 @@ from tempsae.graph import ranking
 from tempsae.graph.keys import Key, Link
 from tempsae.graph.options import SelectionOptions
 from tempsae.model.relations import Entries, Relations
+from tempsae.model.response import Response
 from tempsae.sequences.codes import CodeFiles
 
 if TYPE_CHECKING:  # it imports torch
     from tempsae.graph.choosing import Training
 
 Pairs = Sequence[tuple[int, int]]  # of a source and a target
+
+_UNBOUNDED = (
+    "The response of the fitted B and M to an impulse grows without bound, so no edge has a total effect, and "
+    "`compare` judges by direct weights."
+)
 
 
 class Weights(ABC):
@@ -66,6 +73,15 @@ class Weights(ABC):
     @abstractmethod
     def counts(self) -> dict[str, Any]:
         """How many there are, for `info`."""
+
+    @cached_property
+    def response(self) -> Response | None:
+        """What gives total effects, if these weights have any."""
+        return None
+
+    @property
+    def doubts(self) -> list[str]:
+        return []
 
     def unexplained(self, node: int) -> dict[str, float]:
         """For each earlier block, the share of the node that its edges from there leave."""
@@ -131,7 +147,20 @@ class RelationWeights(Weights):
         return found
 
     def was_weighed(self, source: int, target: int) -> bool:
-        return bool(np.isin([source, target], self._relations.kept).all())
+        return source in self._kept and target in self._kept
+
+    @cached_property
+    def _kept(self) -> set[int]:
+        return set(self._relations.kept.tolist())
+
+    @cached_property
+    def response(self) -> Response | None:
+        response = Response(self._relations)
+        return response if response.is_bounded else None
+
+    @property
+    def doubts(self) -> list[str]:
+        return [] if self.response else [_UNBOUNDED]
 
     def comes_first(self, one: int, other: int) -> bool:
         return bool(self._relations.order[one] <= self._relations.order[other])

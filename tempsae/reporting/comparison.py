@@ -29,30 +29,38 @@ def table_and_figure(edges: Sequence[Edge], top: int | None) -> list[bytes | Non
 def _figure(edges: Sequence[Edge], count: int) -> Figure:
     """The share that recurs, and then a panel for each of the top edges. The runs are in the order given."""
     edges = [edge for edge in edges if edge.kind == edges[0].kind]
-    names = [figures.drawable(one.run, 16) for one in edges[0].counterparts]
+    runs = list(zip(*(edge.counterparts for edge in edges), strict=True))
+    names = [
+        figures.drawable(own[0].run, 16) + ("\n(outdated)" if any(one.outdated for one in own) else "") for own in runs
+    ]
+    weighed = [[one for one in own if one.recurs is not None] for own in runs]
     figure, (total, *panels) = figures.grid(1 + len(edges[:count]), 1.7)
     for field, style in (("recurs", "o-"), ("chance", "x:")):
-        shares = np.mean([[getattr(one, field) for one in edge.counterparts] for edge in edges], axis=0)
+        shares = [np.mean([getattr(one, field) for one in own]) if own else np.nan for own in weighed]
         total.plot(shares, style, color="black", linewidth=1, markersize=3, label=field, clip_on=False)
-    total.set_title(f"Of {len(edges)} {edges[0].kind} edges", loc="left")
+    total.set_title(f"Of {len(edges)} {edges[0].kind} edges,\nwhere they were weighed", loc="left")
     total.set_ylim(0, 1)
     total.legend(frameon=False)
 
     for axes, edge in zip(panels, edges, strict=False):
-        ratios = [one.strength_ratio or 0 for one in edge.counterparts]
+        judged = [one.total_effect_ratio or one.strength_ratio for one in edge.counterparts]
+        ratios = [
+            np.nan if one.recurs is None else ratio or 0 for one, ratio in zip(edge.counterparts, judged, strict=True)
+        ]
         axes.plot(ratios, color=figures.BLUE, linewidth=1)
-        for place, (one, ratio) in enumerate(zip(edge.counterparts, ratios, strict=True)):
-            marker = "x" if one.strength_ratio is None else "o"
-            axes.plot(place, ratio, marker, color=figures.BLUE, ms=4, mfc=figures.BLUE if one.recurs else "white")
+        for place, one in enumerate(edge.counterparts):
+            marker, face = "x" if judged[place] is None else "o", figures.BLUE if one.recurs else "white"
+            axes.plot(place, ratios[place], marker, color=figures.BLUE, ms=4, mfc=face)
         axes.axhline(SAME_EDGE, color="grey", linewidth=0.5, linestyle="--")
-        axes.set_ylim(min(0, *ratios) - 0.1, max(1, *ratios) + 0.1)
+        axes.set_ylim(np.nanmin([0, *ratios]) - 0.1, np.nanmax([1, *ratios]) + 0.1)
         axes.set_title(figures.title(edge), loc="left")
     for axes in (total, *panels):
         axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
         axes.set_xlim(-0.5, len(names) - 0.5)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.supxlabel(
-        "Strength in each run, as a share of this run's. Filled: it recurs. Cross: it has no counterpart."
+        "Total effect in each run, or else strength, as a share of this run's.\n"
+        "Filled: it recurs. Cross: it has no counterpart. No mark: it was not weighed there."
         + figures.authors(edges[:count])
     )
     return figure

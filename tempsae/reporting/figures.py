@@ -81,7 +81,7 @@ def drawable(text: str, most: int) -> str:
 
 def title(edge: Edge) -> str:
     names = named(edge.source_name, edge.source_label, 20), named(edge.target_name, edge.target_label, 20)
-    return "\n\N{RIGHTWARDS ARROW} ".join(names)
+    return ("\nwith " if edge.is_of_m else "\n\N{RIGHTWARDS ARROW} ").join(names)
 
 
 def authors(edges: Sequence[Edge]) -> str:
@@ -130,7 +130,8 @@ def _draw_kind(axes: Axes, edges: list[Edge]) -> None:
         width = 0.6 + 1.4 * abs(edge.strength) / strongest
         path = Path(points, [Path.MOVETO, *[Path.CURVE4] * 6])
         axes.add_patch(PathPatch(path, fill=False, color=colour, linestyle=dashes, linewidth=width))
-        axes.plot(0.99, end, marker="|" if edge.weight < 0 else ">", color=colour, ms=5, mew=1.5)
+        tip = "|" if edge.weight < 0 else "" if edge.is_of_m else ">"
+        axes.plot(0.99, end, marker=tip, color=colour, ms=5, mew=1.5)
         if edge.lag:
             box = {"facecolor": "white", "edgecolor": "none", "pad": 0.8}
             axes.text(0.25, row, edge.lags.replace("-", "\N{EN DASH}"), ha="center", va="center", bbox=box, size=6.5)

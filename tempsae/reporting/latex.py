@@ -145,7 +145,7 @@ def _pages(edges: list[Edge]) -> list[list[Edge]]:
 
 def _table(edges: list[Edge], title: str, delayed: bool) -> str:
     label, evidence, context = (f"p{{{width}\\linewidth}}" for width in _WIDTHS.values())
-    first, second = ("Feature", "With") if story.is_of_m(edges[0]) else ("From", "To")
+    first, second = ("Feature", "With") if edges[0].is_of_m else ("From", "To")
     heads = [first, "Explanation", second, "Explanation", *["Lags"] * delayed, "Evidence", "Context"]
     rows = []
     for edge in edges:
@@ -190,8 +190,8 @@ def _evidence(edge: Edge) -> list[str]:
     lines = ["negative"] * (edge.weight < 0) + [edge.finding]
     if "eval" in edge.needs_retest:
         lines.append("needs a new eval")
-    if edge.counterparts:
-        lines.append(f"recurs in {edge.recurs}/{edge.compared_runs}")
+    if edge.counterparts and edge.recurrence:
+        lines.append(edge.recurrence)
     return lines + [f"{mode}: {edge.standing(mode)}" for mode in edge.tests]
 
 

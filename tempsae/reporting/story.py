@@ -5,11 +5,6 @@ from tempsae.graph.edge import Edge
 _WORDS = 3
 
 
-def is_of_m(edge: Edge) -> bool:
-    """Its two features go together at one token of one block, and neither is known to act on the other."""
-    return edge.kind == "instantaneous" and edge.source_layer == edge.target_layer
-
-
 def _passes(edge: Edge) -> bool:
     return edge.verdict == "pass" and edge.mode not in edge.needs_retest
 
@@ -38,7 +33,7 @@ def _quoted(tokens: list[str]) -> str:
 def told(edge: Edge) -> str:
     source = f"{edge.source_label or ''} #{edge.source_name}".lstrip()
     target = f"{edge.target_label or ''} #{edge.target_name}".lstrip()
-    if is_of_m(edge):
+    if edge.is_of_m:
         return f"{source} {'seldom with' if edge.weight < 0 else 'with'} {target}"
     start = " -> ".join(filter(None, [source, carrier(edge)]))
     chain = f"{start} -> {'less ' if edge.weight < 0 else ''}{target}"

@@ -44,6 +44,7 @@ GROUPS = "groups.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 LOG = "log.jsonl"
 
+_OVERLAP = "M shows which features overlap at one token, much as their correlation does, and is no evidence of cause."
 _ASSUMED = "The direction of an instantaneous edge is assumed, not identified: it runs "
 _FROM_RARER = _ASSUMED + "from the rarer feature to the more frequent one."
 _FROM_PEAKED = _ASSUMED + "from the feature with the heavier tails to the one with the lighter."
@@ -143,9 +144,8 @@ class Run:
                 tables, self.nodes, self.manifest.tau, self._stored["strength"], self.count, documents
             )
         is_square = self.manifest.relations == "square"
-        return RelationWeights(
-            self.relations, _FROM_SPARSITY if is_square else _FROM_PEAKED if self.dense else _FROM_RARER
-        )
+        direction = _FROM_SPARSITY if is_square else _FROM_PEAKED if self.dense else _FROM_RARER
+        return RelationWeights(self.relations, f"{_OVERLAP} {direction}" if self.site else direction)
 
     @property
     def direction(self) -> str:

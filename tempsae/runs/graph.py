@@ -19,8 +19,8 @@ import numpy as np
 from tempsae.artifacts import files
 from tempsae.base.errors import InputError, TempsaeError
 from tempsae.graph.edge import COLUMNS, MODES, Edge
-from tempsae.graph.features import BY_A_MODEL, FeatureCard
-from tempsae.graph.keys import Link
+from tempsae.graph.features import BY_A_MODEL, FeatureCard, Pairing, Partner
+from tempsae.graph.keys import Key, Link
 from tempsae.runs import integrity
 from tempsae.runs.folder import Run
 from tempsae.runs.results import ResultFiles
@@ -107,7 +107,8 @@ class Graph:
     @property
     def doubts(self) -> list[str]:
         """About the run as a whole."""
-        return self.run.manifest.doubts + [row["doubt"] for row in self.table("doubts", "work").latest().values()]
+        saved = [row["doubt"] for row in self.table("doubts", "work").latest().values()]
+        return self.run.manifest.doubts + saved + self.run.weights.doubts
 
     def fill(
         self, table: str, links: Sequence[Link], settings: Values, compute: Callable[[list[Link]], Iterable[Any]]
@@ -173,11 +174,10 @@ class Graph:
         tables = self.tables()
         passages = tables.pop("passages", None)
         latest = [table.latest() for table in tables.values()] + [_passages(passages) if passages else {}]
-        edges = []
+        edges, weighed = [], self._weighed(links)
         for number, (link, key) in enumerate(zip(links, self.keys(links), strict=True)):
-            values = (
-                vars(link) | _joined(table.get(key, {}) for table in latest) | (plain(more[number]) if more else {})
-            )
+            values = vars(link) | _joined(table.get(key, {}) for table in latest) | weighed[link.key]
+            values |= plain(more[number]) if more else {}
             for end, node in (("source", link.source), ("target", link.target)):
                 values[f"{end}_layer"], values[end] = self.nodes.place(node)
                 values[f"{end}_label"] = self.label(node)
@@ -185,6 +185,21 @@ class Graph:
             values["extra"] = {name: value for name, value in values.items() if name not in COLUMNS}
             edges.append(files.as_record(values, Edge, self.run.path / "evidence"))
         return edges
+
+    def _weighed(self, links: Sequence[Link]) -> dict[Key, Values]:
+        """What the weights say of each link, besides its own weight."""
+        weights = self.run.weights
+        found: dict[Key, Values] = {link.key: {"weighed": weights.was_weighed(*link.key[:2])} for link in links}
+        delayed = [key for key, values in found.items() if key.lag_high and values["weighed"]]
+        if delayed and weights.response:
+            for key, total in zip(delayed, weights.response.totals(delayed), strict=True):
+                found[key]["total_effect"] = total
+        return found
+
+    @cached_property
+    def _pairings(self) -> list[Pairing]:
+        saved = self.table("pairings", "work").latest().get("features", {})
+        return files.as_record(saved.get("counterparts", []), list[Pairing], self.run.path / "work")
 
     @cached_property
     def cards(self) -> dict[int, FeatureCard]:
@@ -204,6 +219,9 @@ class Graph:
             label=self.given_labels.get(node) or card.label,
             label_by=None if node in self.given_labels else card.label_by,
             unexplained=self.run.weights.unexplained(node),
+            partners=[
+                Partner(one.run, one.partners[node], one.correlations[node], one.outdated) for one in self._pairings
+            ],
         )
 
     def label(self, node: int) -> str | None:

@@ -7,19 +7,20 @@ from typing import Any
 from tempsae.artifacts import files
 from tempsae.base.errors import InputError
 from tempsae.graph.edge import MODES, Edge, Recurrence
-from tempsae.graph.features import FeatureCard
+from tempsae.graph.features import FeatureCard, Pairing
 from tempsae.graph.keys import Nodes
 from tempsae.runs.tables import Row
 
 # Tables that have only the columns of their record, each with those that every row has. Others may add their own.
-_REQUIRED = {
+_REQUIRED: dict[str, tuple[str, ...]] = {
     "counts": (),
     "held-out": (),
     "controls": (),
+    "correlation": (),
     "recurrence": ("recurs",),
     "passages": ("examples",),
     "cards": ("id", "fired"),
-    **dict.fromkeys(MODES, ("tests",)),
+    **{str(mode): ("tests",) for mode in MODES},
 }
 _ANY_EDGE = {"kind": "delayed", "source": 0, "target": 0, "lag": 1, "weight": 0.0, "strength": 0.0}
 _ANY_CARD = {"id": 0, "fired": 0}
@@ -34,6 +35,9 @@ def check_row(nodes: Nodes, folder: str, table: str, row: Row) -> None:
         _require(table != "doubts" or "doubt" in row.values)
         for totals in row.values.get("against", ()) if table == "figures" else ():
             _require(_is_within(totals, files.as_record(totals, Recurrence, Path())))
+        if table == "pairings":
+            pairings = files.as_record(row.values.get("counterparts"), list[Pairing], Path())
+            _require(all(len(one.partners) == len(one.correlations) == len(nodes) for one in pairings))
         return
     if folder == "evidence":
         check_key(nodes, row.key)

@@ -145,9 +145,9 @@ class Store:
         for number, shard in enumerate(self._shards):
             (tokens,) = files.read_named(self.path / shard.checksum.file, "tokens")
             for one in np.flatnonzero(index.shard == number):
-                of_sequence[one] = xxhash.xxh3_64_intdigest(tokens[index.start[one] :][: index.length[one]])
+                of_sequence[one] = xxhash.xxh3_64_intdigest(tokens[index.start[one] :][: index.length[one]].data)
         documents = np.split(of_sequence, np.flatnonzero(np.diff(index.document)) + 1)
-        return np.array([xxhash.xxh3_64_intdigest(sequences) for sequences in documents], np.uint64)
+        return np.array([xxhash.xxh3_64_intdigest(sequences.data) for sequences in documents], np.uint64)
 
     def __len__(self) -> int:
         return len(self.index.length)

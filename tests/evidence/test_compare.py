@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.optimize import linear_sum_assignment
 from tempsae_cli.main import invoke
 from tokenizers import Tokenizer, normalizers
 
 import tempsae
 from tempsae import InputError
-from tempsae.artifacts import files
+from tempsae.artifacts import files, folders
 from tempsae.evidence.recurrence import counterparts, short_names
 from tempsae.evidence.shared_text import shared_codes
 from tempsae.graph import matching
@@ -63,6 +64,9 @@ def test_every_edge_recurs_with_its_features_permuted_and_rescaled(text_run, tmp
             assert one.key == f"{new[edge.source]}:{new[edge.target]}:{edge.lags}" and edge.recurs == 1
             assert (one.strength_ratio, one.source_correlation) == pytest.approx((1, 1), abs=1e-3)
             assert one.lift == pytest.approx(edge.lift)
+    assert (totals.matched_correlation, totals.matched_on) == (pytest.approx(1), "held-out text")
+    (partner,) = tempsae.show(text_run, feature=edge.source).features[0].partners
+    assert (partner.run, partner.feature, partner.correlation) == ("other", str(new[edge.source]), 1)
     assert sorted(other.rglob("*")) == before
 
 
@@ -162,6 +166,11 @@ def test_a_circuit_is_compared_with_a_circuit(tested_circuit, planted_runs, tmp_
     assert all(edge.counterparts[0].recurs for edge in edges.values())
     same, earlier = edges[f"0/{planted.WORD}:2/{planted.COPIED}:3-6"].counterparts
     assert same.verdict == "pass" and earlier.recurs and earlier.key == f"0/{planted.WORD}:1/{planted.COPIED}:3-6"
+    one_target = tempsae.circuit(planted_runs, target=f"2/{planted.COPIED}", firings=16, out=tmp_path / "one").path
+    result = tempsae.compare(circuit, one_target)
+    for edge in result.edges:
+        assert edge.counterparts[0].recurs or edge.counterparts[0].reason == "not weighed there"
+    assert result.runs[0].delayed == result.runs[0].delayed_compared > 0 and result.runs[0].not_weighed > 5
     with pytest.raises(InputError, match="circuits with circuits"):
         tempsae.compare(circuit, planted_runs[2])
 
@@ -231,3 +240,79 @@ def test_a_document_is_the_same_under_any_tokenizers_rules(trained_text_run, tmp
     shared = shared_codes(plain, tokenized(trained_text_run, tmp_path / "other", texts, normalizer))
     assert (shared.own != shared.other).nnz == 0 and shared.own.sum() == "".join(texts).count("x")
     assert shared.own.max() == 1
+
+
+def test_the_pairing_is_the_best_one_to_one():
+    generator = np.random.default_rng(0)
+    own = worlds.fire(generator, (4000, 90), 0.05)
+    other = own @ (generator.random((90, 70)) < 0.03) * (generator.random((4000, 70)) < 0.8)
+    own[:, 0] = 0
+    found = matching.one_to_one(sparse.csr_array(own), sparse.csr_array(other), signed=False)
+    live = other[:, other.any(0)]
+    dense = np.corrcoef(own[:, 1:].T, live.T)[:89, 89:].clip(min=0)
+    assert found.mean == pytest.approx(dense[linear_sum_assignment(dense, maximize=True)].mean(), abs=1e-3)
+    partners = found.partner[found.partner >= 0]
+    assert len(set(partners)) == len(partners) and np.isnan(found.correlation[0]) and found.mean < dense.max(0).mean()
+
+
+def fewer_features(old):
+    kept = np.arange(0, old.n, 2)
+    return replace(old, kept=kept, edges=old.edges.take((old.edges.source % 2 == 0) & (old.edges.target % 2 == 0)))
+
+
+def fewer_lags(old):
+    return replace(old, edges=old.edges.take(old.edges.lag <= 1), offset=old.offset[:2])
+
+
+@pytest.mark.parametrize(
+    ("narrowed", "weighed"),
+    [(fewer_features, lambda edge: not (edge.source % 2 or edge.target % 2)), (fewer_lags, lambda edge: edge.lag < 2)],
+)
+def test_what_the_other_run_did_not_weigh_is_left_out_of_the_count(text_run, tmp_path, narrowed, weighed, capsys):
+    other = rewritten(text_run, tmp_path / "other", lambda same: same, narrowed)
+    tempsae.aggregate(text_run, rank="standardised", top=30)
+    result = tempsae.compare(text_run, other)
+    left_out = [edge for edge in result.edges if edge.counterparts[0].recurs is None]
+    assert len(left_out) == result.runs[0].not_weighed > 0
+    assert left_out == [edge for edge in result.edges if not weighed(edge)]
+    assert all(edge.counterparts[0].reason.startswith("not weighed there") for edge in left_out)
+    assert all(edge.counterparts[0].recurs_by_weight for edge in result.edges if weighed(edge))
+    assert result.runs[0].delayed_compared + result.runs[0].instantaneous_compared + len(left_out) == len(result.edges)
+    assert b"not weighed elsewhere" in tempsae.export(text_run, format="latex", out=tmp_path).path.read_bytes()
+
+
+def test_a_pair_that_was_not_weighed_is_not_shown_as_having_no_weight(text_run, tmp_path):
+    run = rewritten(text_run, tmp_path / "fewer", lambda same: same, fewer_features)
+    (edge,) = tempsae.show(run, edge="1:2:1").edges
+    assert (edge.weighed, edge.finding, edge.total_effect) == (False, "not weighed", None)
+
+
+@pytest.mark.parametrize("fate", ["remade", "being remade", "moved with it and remade"])
+def test_counterparts_in_a_run_that_was_replaced_are_outdated(text_run, text_store, tmp_path, fate):
+    other = shutil.copytree(text_run, tmp_path / "other")
+    edge = tempsae.aggregate(text_run, rank="standardised", top=2).edges[0]
+    tempsae.compare(text_run, other)
+    if fate == "moved with it and remade":
+        text_run, other = (shutil.copytree(run, tmp_path / "moved" / run.name) for run in (text_run, other))
+    assert not tempsae.show(text_run).edges[0].needs_retest
+    if fate == "being remade":
+        folders.write_manifest(other, folders.RUN, {"finished": False, "settings": {}})
+    else:
+        tempsae.train(text_store, out=other, overwrite=True, **tiny.TRAINING | {"tokens": "2k"})
+    out = tempsae.export(text_run, format="comparison", out=tmp_path / "out").path
+    assert {row["outdated"] for row in csv.DictReader((out / "comparison.csv").read_text().splitlines())} == {"True"}
+    assert b"outdated" in tempsae.export(text_run, format="latex", out=out).path.read_bytes()
+    assert tempsae.show(text_run, feature=edge.source).features[0].partners[0].outdated
+
+
+def test_eval_sets_an_edge_of_m_beside_the_plain_correlation(text_run, tmp_path):
+    tempsae.aggregate(text_run, rank="standardised", top=8)
+    result = tempsae.evaluate(text_run, splice_tokens=0)
+    z = np.concatenate([codes.z.toarray()[codes.mask] for codes in Run(text_run).held_out_codes])
+    with np.errstate(invalid="ignore"):
+        plain = np.nan_to_num(np.corrcoef(z.T)) - 2 * np.eye(96)
+    of_m = [edge for edge in result.edges if edge.is_of_m and edge.weight > 0]
+    assert [edge.correlation for edge in of_m] == pytest.approx([plain[e.source, e.target] for e in of_m], abs=1e-4)
+    assert result.m_most_correlated >= sum(plain[edge.source].argmax() == edge.target for edge in of_m) > 0
+    assert all((edge.correlation_rank == 1) == (plain[edge.source].argmax() == edge.target) for edge in of_m)
+    assert b"no evidence of cause" in tempsae.export(text_run, format="latex", out=tmp_path).path.read_bytes()

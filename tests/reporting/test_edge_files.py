@@ -68,7 +68,7 @@ def test_a_cell_that_looks_like_a_formula_stays_text(trained_text_run, label):
 
 def test_graphml_keeps_parallel_edges_any_text_and_links(trained_text_run):
     run = Run(trained_text_run)
-    run.manifest.neuronpedia = 'model/20-res"?#'
+    run.blocks[None] = replace(run.blocks[None], neuronpedia='model/20-res"?#')
     edges = [
         replace(EDGE, source_label="\x1b[0m\0<&>\r\n🙂"),
         replace(EDGE, kind="instantaneous", lag=0, lag_low=0, lag_high=0),

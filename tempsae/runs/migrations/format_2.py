@@ -156,7 +156,7 @@ def _passages_are_its_own(run: Run, estimates: list[Record]) -> bool:
             token = edited["before"]["text"][slice(*edited["before"][f"{end}_span"])]
             shown[run.nodes.number(getattr(Pair.parse(row["key"]), end))].add(token)
     paths = [files.inside(run.path, name) for name in run.manifest.files if name.startswith("codes/held-out")]
-    vocabulary, fired_on = Vocabulary(run.path, run.site), defaultdict(set)
+    vocabulary, fired_on = Vocabulary(run.path, run.site), defaultdict[int, set[str]](set)
     for codes in CodeFiles(paths, len(run.nodes)):
         for node, z in zip(shown, codes.z[:, list(shown)].T.tolil().rows, strict=True):
             fired_on[node].update(vocabulary.piece(token).strip() for token in set(codes.tokens[z].tolist()))
@@ -182,7 +182,7 @@ def _comparisons(run: Run, tables: _OldTables) -> None:
     for row in filter(_is_comparison, tables.rows("work/figures")):
         for identity, totals in zip(row["made_with"]["against"], row["values"]["against"], strict=True):
             found[identity] = found.get(identity) or _find(run, totals["run"], identity)
-    spoiled = set()  # the runs that have a doubtful counterpart
+    spoiled: set[str] = set()  # the runs that have a doubtful counterpart
 
     def reviewed(row: Record) -> Record:
         if not _is_comparison(row):
