@@ -79,8 +79,10 @@ function contextCard(context) {
   );
 }
 
+/** A pair that was tested by name may be no edge of the circuit, and then has no t. */
+const untestedInCircuit = () => DATA.entries - knownEdges().filter((edge) => ownVerdict(edge) && edge.t != null).length;
+
 function testedCard() {
-  const tested = knownEdges().filter((edge) => ownVerdict(edge) && edge.t != null).length; // a named pair may be no edge of the circuit
   const own = selection.edges.filter(ownVerdict);
   const compared = own.filter((edge) => edge.effect_share != null && edge.share);
   const through = own.filter((edge) => edge.through_kl != null);
@@ -91,7 +93,7 @@ function testedCard() {
       own.length || modesRun().length ? modeTotals("ablate") : ["Pass ablate", "not tested", "No edge of this selection has been tested in the model."],
       compared.length > 0 && ["Measured over predicted", brief(median(compared.map((edge) => edge.effect_share / edge.share))), `At the median of ${counted(compared.length, "tested edge")}. At 1, gradients predict what ablation then finds.`],
       through.length > 0 && ["Through the targets", `${millinats(summed(through, "through_kl"))} millinats a token`, `How far an edge moves the next token's distribution through its target alone, summed over ${counted(through.length, "tested edge")}.`],
-      ["Untested", `${outOf(DATA.entries - tested, DATA.entries)} edges`, "Of the whole circuit. They are predictions from gradients on training text. The tested edges were chosen, so their pass rate says little about these."],
+      ["Untested", `${outOf(untestedInCircuit(), DATA.entries)} edges`, "Of the whole circuit. They are predictions from gradients on training text. The tested edges were chosen, so their pass rate says little about these."],
       ["Targets weighed", whole(DATA.targets), unweighed > 0 && `${counted(unweighed, "other live feature")} of the later blocks: not weighed, so their sources are not known.`],
       ["Held-out text", counted(DATA.quality.documents, "document"), `${counted(DATA.quality.tokens, "token")}, on which none of the dictionaries was trained. With more, fewer tests are inconclusive.`],
     ]),
@@ -123,4 +125,4 @@ function circuitLimitsCard() {
   );
 }
 
-const circuitEvaluation = () => html("div.cards", contextCard(DATA.context), testedCard(), dictionariesCard(), circuitLimitsCard());
+const circuitEvaluation = () => html("div.cards.pairs", contextCard(DATA.context), testedCard(), dictionariesCard(), circuitLimitsCard());

@@ -58,6 +58,7 @@ _MARKS = {_HYPHEN: "\\-", _BREAK: "\\penalty999\\hspace{0pt}"}
 
 _WIDTHS = {"label": 0.17, "evidence": 0.16, "context": 0.25}  # of the line
 _LINE = 75  # characters across the narrowest page in common use, to guess a row's height
+_BESIDE = 12  # characters of ids and lags, for which those widths leave room
 _PAGE = 40  # lines in one table; the rest continues in another
 _BEFORE, _AFTER = 24, 12  # characters of context
 
@@ -119,19 +120,24 @@ def document(floats: Sequence[str]) -> bytes:
     return "\n".join([f"{SIGNATURE}{__version__}{_PREAMBLE}", *floats]).encode()
 
 
+def _widths(edges: list[Edge]) -> dict[str, float]:
+    """Labels and contexts give up the room that long ids and lags take."""
+    columns = zip(*((edge.source_name, edge.target_name, edge.lags) for edge in edges), strict=True)
+    taken = max(0, sum(max(4, *map(len, column)) for column in columns) - _BESIDE) / _LINE
+    return _WIDTHS | {name: _WIDTHS[name] - taken / 3 for name in ("label", "context")}
+
+
 def _pages(edges: list[Edge]) -> list[list[Edge]]:
     pages: list[list[Edge]] = []
-    used = math.inf
+    used, widths = math.inf, _widths(edges)
     for edge in edges:
         cells = [
             (visible(edge.source_label or ""), "label"),
             (visible(edge.target_label or ""), "label"),
-            (visible("".join(text for text, _ in _context(edge))), "context"),
+            (re.sub(" +", " ", visible("".join(text for text, _ in _context(edge)))), "context"),
         ]
         # A character outside ASCII may be printed as its code point.
-        wrapped = (
-            sum(1 if one.isascii() else 12 for one in text) / (_LINE * _WIDTHS[column]) for text, column in cells
-        )
+        wrapped = (sum(1 if one.isascii() else 12 for one in text) / (_LINE * widths[column]) for text, column in cells)
         evidence = sum(1 + (len(line) > 13) for line in _evidence(edge))
         lines = 0.5 + math.ceil(max(*wrapped, evidence, 1))
         lines += sum(math.ceil(len(note) / _LINE) for note in (_mechanism(edge), _doubts(edge)))
@@ -144,7 +150,7 @@ def _pages(edges: list[Edge]) -> list[list[Edge]]:
 
 
 def _table(edges: list[Edge], title: str, delayed: bool) -> str:
-    label, evidence, context = (f"p{{{width}\\linewidth}}" for width in _WIDTHS.values())
+    label, evidence, context = (f"p{{{width:.3f}\\linewidth}}" for width in _widths(edges).values())
     first, second = ("Feature", "With") if edges[0].is_of_m else ("From", "To")
     heads = [first, "Explanation", second, "Explanation", *["Lags"] * delayed, "Evidence", "Context"]
     rows = []
@@ -211,6 +217,11 @@ def _context(edge: Edge) -> list[tuple[str, str]]:
     spans = {"\\textbf{": example.source_span, "\\underline{": example.target_span}
     start = max(0, min(span[0] for span in spans.values()) - _BEFORE)
     end = min(len(example.text), max(span[1] for span in spans.values()) + _AFTER)
+    # A context begins and ends with a whole word, if it has one outside the marks.
+    if start > 0 and (gap := example.text.find(" ", start - 1, start + _BEFORE)) >= 0:
+        start = gap + 1
+    if end < len(example.text) and (gap := example.text.rfind(" ", end - _AFTER, end + 1)) >= 0:
+        end = gap
     runs = groupby(
         range(start, end), lambda at: "".join(mark for mark, span in spans.items() if span[0] <= at < span[1])
     )

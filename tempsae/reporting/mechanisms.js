@@ -75,7 +75,7 @@ function headsSheet() {
   const [chosen, parts] = heads.find(([name]) => name === place.head) ?? heads[0];
   const chip = ([name, own]) => {
     const input = html("input", { type: "radio", name: "head", value: name, id: `head-${name}`, checked: name === chosen, onchange: () => go({ head: name }) });
-    return html("label", input, html("span", html("b", name), ` ${new Set(own.map(({ edge }) => edge)).size}`));
+    return html("label", input, html("span", html("b", name), ` ${new Set(own.map(({ edge }) => edge.key)).size}`));
   };
   const through = parts.some(({ edge }) => edge.through_predicts);
   const titles = ["Source", "Lag and share", "Target", "This head's part", through ? "Predicts" : "The source raises"];

@@ -52,21 +52,21 @@ function finding(ids, texts, query, wanted, word) {
   const folded = (text) => text.replace(/^ +(?=[^ ])|(?<=[^ ]) +$/g, "").toLowerCase();
   const isWhole = (text) => asked.some((words) => folded(words) === folded(text));
   const labels = ids.map((id) => (labelOf(id) ?? "").replace(WEAK, ""));
-  const tokens = ids.flatMap((id) => DATA.features[id].top_tokens.map(([token]) => token));
-  const leading = ids.flatMap((id) => DATA.features[id].top_tokens.slice(0, 1)).filter(([token]) => isWhole(token) && has(token));
+  const counts = ids.flatMap((id) => DATA.features[id].top_tokens);
+  const tokens = counts.map(([token]) => token);
+  const blank = isBlank(asked[1]);
+  const isAsked = ([token]) => has(token) && (blank ? isBlank(token) : isWhole(token));
+  const leading = ids.flatMap((id) => DATA.features[id].top_tokens.slice(0, 1)).filter(isAsked);
   const firings = Math.max(...leading.map(([, count]) => count));
-  if (isBlank(asked[1])) {
-    const token = tokens.find((one) => isBlank(one) && has(one));
-    return leading.length ? { level: 0, firings } : token == null ? null : { level: 1, token };
-  }
+  const exact = asked[1].startsWith(" ") && leading.some(([token]) => token === asked[1]);
+  const [whole, fired] = counts.find(isAsked) ?? [];
+  if (blank) return leading.length ? { level: 0, exact, firings } : whole == null ? null : { level: 1, firings: fired, token: whole };
   // A label leaves out its tokens' spaces.
   const labelled = labels.some((label) => asked.some((words) => label.toLowerCase().includes(folded(words))));
-  const exact = asked[1].startsWith(" ") && leading.some(([token]) => token === asked[1]);
   if (leading.length && labelled) return { level: 0, exact, firings };
-  if (ids.some((id) => namesId(query, id))) return { level: 0, firings: 0.5 };
+  if (ids.some((id) => namesId(query, id))) return { level: 1, firings: -1 }; // after the features of a token such as 12
   if (labels.some((label) => label.split(" | ").some(isWhole))) return { level: 0 };
-  const whole = tokens.find((token) => isWhole(token) && has(token));
-  if (whole != null) return { level: 1, token: labels.some(has) ? null : whole };
+  if (whole != null) return { level: 1, firings: fired, token: labels.some(has) ? null : whole };
   if (labels.some((label) => word?.test(label))) return { level: 2 };
   const passage = texts.find((text) => word?.test(text));
   if (passage != null) return { level: 3, text: passage };
@@ -128,7 +128,7 @@ function buildFilters() {
 /** Set every control from the address. */
 function showFilters() {
   if (byId("search").value !== place.search) byId("search").value = place.search;
-  for (const input of document.querySelectorAll(".chips input")) input.checked = place[input.name] === input.value;
+  for (const input of document.querySelectorAll("#filters .chips input")) input.checked = place[input.name] === input.value;
   const option = ([value, [title, test]]) => {
     const count = selection.edges.filter(test).length;
     return (count > 0 || [place.evidence, "any"].includes(value)) && html("option", { value }, value === "any" ? title : `${title} (${count})`);

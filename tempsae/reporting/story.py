@@ -24,10 +24,8 @@ def prediction(edge: Edge) -> str | None:
 
 
 def _quoted(tokens: list[str]) -> str:
-    return ", ".join(
-        f"\N{LEFT DOUBLE QUOTATION MARK}{token.strip(' ') or token}\N{RIGHT DOUBLE QUOTATION MARK}"
-        for token in tokens[:_WORDS]
-    )
+    words = list(dict.fromkeys(token.strip(" ") or token for token in tokens))[:_WORDS]
+    return ", ".join(f"\N{LEFT DOUBLE QUOTATION MARK}{word}\N{RIGHT DOUBLE QUOTATION MARK}" for word in words)
 
 
 def told(edge: Edge) -> str:

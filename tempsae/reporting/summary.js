@@ -24,7 +24,8 @@ function whatWasFound() {
   if (CIRCUIT) {
     const mechanisms = families(selection.edges).length;
     const size = `This report lists ${whole(count)} of the circuit's ${counted(DATA.entries, "edge")}${mechanisms < count ? `, as ${counted(mechanisms, "mechanism")}` : ""}. `;
-    return leadIn("Found.", "Each edge says that a feature helps to compute one at a later block, or holds it down. ", size, testsInWords());
+    const untested = untestedInCircuit() > 0 && `Untested in the whole circuit: ${whole(untestedInCircuit())}.`;
+    return leadIn("Found.", "Each edge says that a feature helps to compute one at a later block, or holds it down. ", size, testsInWords(), untested);
   }
   const delayed = selection.edges.filter(isDelayed).length;
   const kinds = `This report lists ${counted(delayed, "delayed edge")}, where one feature predicts another at a later token, and ${counted(count - delayed, "edge")} of M, where two go together at one token. `;
@@ -52,7 +53,7 @@ function readingGuide() {
   const mode = modesRun()[0];
   return html(
     "ul.guide",
-    id != null && html("li", html("b", `#${id}`), CIRCUIT ? ` is feature ${own} of block ${block}.` : " is a feature's id.", DATA.labelled && " Its label names the tokens that it fires on, or after."),
+    id != null && html("li", html("b", `#${id}`), CIRCUIT ? ` is feature ${own} of block ${block}.` : " is a feature's id.", DATA.labelled && " Its label lists tokens that it fires on, or after. The sign ␣ is a space."),
     html("li", html("span.lag.delayed", "+2–9"), " means 2 to 9 tokens later", CIRCUIT ? "." : [", and ", html("span.lag.instantaneous", "M"), " the same token."]),
     head && html("li", html("b", `Head ${headName(head)}`), ` is attention head ${head.head} of block ${head.layer}. `, html("b", "By key"), ", the source draws its attention. ", html("b", "By value"), ", the source is what it copies."),
     mode && html("li", html("b.good", "✓"), " passed: editing the source changes the target. Trust these. ", html("b.bad", "✗"), " failed. ", html("b.unsure", "?"), " is undecided. No mark: not tested."),
@@ -73,9 +74,11 @@ function story(members) {
   ].filter(Boolean);
   const chain = [
     html("b.sign", verdict && html(`span.${verdict.tone}`, verdict.sign)),
-    featureName(edge.source),
-    html("span.quiet", head && `→ head ${headName(head)} by ${head.via} `, joiner(edge), " ", lagTag(edge)),
-    featureName(edge.target),
+    html("span.feature.source", featureName(edge.source)),
+    head && html("span.quiet", `→ head ${headName(head)} by ${head.via}`),
+    html("span.quiet", joiner(edge), edge.weight < 0 && !isOfM(edge) && " holds down"),
+    html("span.feature.target", featureName(edge.target)),
+    lagTag(edge),
     words.length > 0 && [html("span.quiet", edge.through_predicts ? "→ predicts" : "· the source raises"), tokenChips(words.slice(0, 3).map((token) => [token]), "")],
     notes.length > 0 && html("small.quiet", notes.join(" · ")),
   ];
@@ -85,8 +88,9 @@ function story(members) {
 function summarySheet() {
   if (!DATA.finished) return aside(lacking("train"));
   const stories = families(selection.edges).slice(0, STORIES);
+  const colours = html("p.quiet.small", "The source is blue, and the target amber. Press an edge for its evidence.");
   return [
     html("div.cards.answer", card("In short", whatWasFound(), whatItExplains()), card("How to read it", readingGuide())),
-    stories.length > 0 && card("The first edges", html("ol.stories", stories.map(story)), html("p", viewLink("edges", `All ${counted(selection.edges.length, "edge")}, with their evidence`))),
+    stories.length > 0 && card("The first edges", colours, html("ol.stories", stories.map(story)), html("p", viewLink("edges", `All ${counted(selection.edges.length, "edge")}, with their evidence`))),
   ];
 }

@@ -12,7 +12,7 @@ from tempsae.reporting import page as report_page
 from tempsae.runs.tables import plain
 from tests.reporting.browser import CURRENT, LAPTOP, PHONE, ROWS, column, expect, in_sight, lacking, too_wide
 
-SMALL_LAPTOP = {"width": 1024, "height": 700}
+MONITOR, SMALL_LAPTOP = {"width": 1920, "height": 1000}, {"width": 1024, "height": 700}
 CONTEXT = {
     "gain": 0.43,
     "gain_low": 0.4,
@@ -34,7 +34,8 @@ CONTEXT = {
 def ablation(verdict, share, margin=0.05, **more):
     """Of a target whose activation is 4."""
     effect = {"effect": 4 * share, "effect_low": 4 * (share - margin), "effect_high": 4 * (share + margin)}
-    carried = {"heads": [Head(1, 2, "key", 0.9)], "prediction_kl": 0.2, "predicts": [" anyway", " nevertheless"]}
+    carried = {"heads": [Head(1, 2, "key", 0.9), Head(1, 2, "value", 0.1)], "prediction_kl": 0.2}
+    carried |= {"predicts": [" anyway", " nevertheless"]}
     fixed = {"mode": "ablate", "least_effect": 0.05, "tested_documents": 20, "p_value": 0.01}
     return {"ablate": CausalTest(verdict=verdict, effect_share=share, **effect, **carried, **fixed, **more)}
 
@@ -112,6 +113,7 @@ def test_the_first_screen_says_what_was_found_how_much_it_explains_and_how_to_re
         "lists 6 of the circuit's 10,158 edges, as 4 mechanisms",
         "3 of 5 tested edges passed a causal test on held-out text (1 failed, 1 could not be decided). Not tested: 1.",
         "account for 63% of that, and 37% is left unexplained",
+        "Untested in the whole circuit: 10,153",
         "#0/2 is feature 2 of block 0",
         "Head 1.2 is attention head 2 of block 1. By key",
         "✓ passed",
@@ -123,7 +125,7 @@ def test_the_first_screen_says_what_was_found_how_much_it_explains_and_how_to_re
     assert page.get_attribute(CURRENT, "data-edge") == PASSED["key"] and in_sight(page, CURRENT)
 
 
-@pytest.mark.parametrize("size", [LAPTOP, SMALL_LAPTOP, PHONE])
+@pytest.mark.parametrize("size", [MONITOR, LAPTOP, SMALL_LAPTOP, PHONE])
 def test_every_state_of_an_edge_can_be_read_and_every_view_fits(page, visit, data, size):
     page.set_viewport_size(size)
     visit(data, "view=edges")
@@ -141,10 +143,13 @@ def test_every_state_of_an_edge_can_be_read_and_every_view_fits(page, visit, dat
         assert not lacking(page.text_content("#detail"), *in_panel) and not too_wide(page)
         page.click("#detail .close")
     assert column(page, "head") == ["1.2", "", "1.2", "", "", "1.2"] and "590%" not in page.inner_text("#edges")
+    assert page.locator("#edges .tokens li").last.bounding_box()["height"] < 30
     for view in ("summary", "graph", "features", "evaluation", "heads"):
         page.click(f"[data-view={view}]")
         assert not too_wide(page), view
         assert not re.search("undefined|NaN|null|Infinity|millinats", page.inner_text("main")), view
+    page.reload()
+    assert page.inner_text("#heads .chips :checked + span") == "1.2 3"
     heights = page.locator("#heads .tokens li").evaluate_all("all => all.map(one => one.offsetHeight)")
     assert heights and max(heights) < 30  # one line each
 
@@ -239,7 +244,7 @@ def test_every_view_follows_a_selection_that_has_no_tests(page, visit, data):
 
 def test_an_edge_that_is_opened_is_shown_whatever_the_filters_were(page, visit, data):
     visit(data, "view=heads&search=nothing&evidence=ablate-fail&block=1")
-    page.click(f"[data-opens='{PASSED['key']}']")
+    page.locator(f"[data-opens='{PASSED['key']}']").first.click()
     assert in_sight(page, row(PASSED)) and page.input_value("#search") == "" and "evidence" not in page.url
     page.select_option("#evidence", "ablate-fail")
     assert column(page, "rank") == ["2"] and "edge=" not in page.url

@@ -66,6 +66,7 @@ def test_the_tables_compile_fit_the_page_and_keep_any_text(tmp_path):
     edges += [
         Edge("delayed", 5, 6, 1, 1, 1, source_label="internationalisation", target_label="X7" * 15, tests=carried)
     ]
+    edges += [replace(first, source=65535, target=65534, source_layer=11, target_layer=12, lag_high=127)]
     edges += [Edge("instantaneous", 1, 2, 0, 1, 1, target_label=signs[at : at + 8]) for at in range(0, len(signs), 8)]
     (tmp_path / "edges.tex").write_bytes(latex.tables(edges, "Assumed."))
     document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{edges}\end{document}"
