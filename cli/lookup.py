@@ -1,4 +1,4 @@
-"""What `show` and `trace` print."""
+"""What `show` prints."""
 
 import math
 from collections.abc import Iterator
@@ -11,17 +11,15 @@ from rich.text import Text
 from tempsae.graph.edge import Edge, Example
 from tempsae.graph.features import FeatureCard, Partner
 from tempsae.graph.keys import node_name
-from tempsae.prompt.records import UNREADABLE
-from tempsae.results import ShowResult, TraceResult
+from tempsae.results import ShowResult
 
 from .edges import Edges, edge_table, finding_notes
 from .evidence import evidence_lines, test_lines
-from .passages import SOURCE, TARGET, passage
+from .passages import SOURCE, passage
 from .terminal import facts, figure, text
 
 _BRIEF = 3  # features shown in full; with more, each gets one passage and only its edges out
 _BAR = 30
-_FIRINGS = 3  # for each token of a trace
 
 
 class Shown:
@@ -112,46 +110,6 @@ def _bars(weights: list[float], response: list[float] | None, lag_0: str) -> Ren
                 cells += [figure(value), Text("█" * length, "blue" if value > 0 else "red")]
             table.add_row(str(lag or lag_0), *cells)
     return table
-
-
-def traced(result: TraceResult) -> Iterator[RenderableType]:
-    def token(position: int) -> Text:
-        return text(f"«{result.text[slice(*result.spans[position])]}»")
-
-    def feature(number: str, label: str | None, colour: str) -> Text:
-        return Text.assemble((f"{number} ", "dim"), text(label or "", colour))
-
-    tokens = plain_table("", "token", "strongest features")
-    for position in range(len(result.tokens)):
-        if position in result.masked:
-            tokens.add_row(str(position), token(position), text(UNREADABLE, "dim"))
-            continue
-        firings = [firing for firing in result.features if firing.position == position]
-        strongest = (
-            feature(one.name, one.label, SOURCE) + Text(f" {one.activation:.2g}") for one in firings[:_FIRINGS]
-        )
-        tokens.add_row(str(position), token(position), Text(",  ").join(strongest))
-    edges = plain_table("from", "source", "lag", "to", "target", "adds", "of", *["head"] * bool(result.predictions))
-    for edge in result.edges:
-        edges.add_row(
-            token(edge.source_position),
-            feature(edge.source_name, edge.source_label, SOURCE),
-            str(edge.lag),
-            token(edge.target_position),
-            feature(edge.target_name, edge.target_label, TARGET),
-            figure(edge.contribution),
-            figure(edge.target_activation),
-            *map(str, edge.heads[:1]),
-        )
-    words = plain_table("next token", "chance", "raised by")
-    for word in result.predictions:
-        sources = (
-            Text.assemble(token(one.position), " ", feature(one.name, one.label, SOURCE)) for one, _ in word.sources
-        )
-        words.add_row(text(f"«{word.token}»"), f"{word.probability:.1%}", Text(",  ").join(sources))
-    yield from (tokens, Text(), edges if result.edges else text("No earlier feature accounts for a later one here."))
-    if result.predictions:
-        yield from (Text(), words)
 
 
 def plain_table(*headings: str) -> Table:

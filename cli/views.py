@@ -14,8 +14,9 @@ from tempsae.graph.keys import node_name
 from .attribution import attributed
 from .compared import compared, explained, recurring
 from .edges import Edges
-from .lookup import Shown, traced
+from .lookup import Shown
 from .terminal import facts, figure, text
+from .tracing import traced
 
 RUN_EDGES = 20  # of each kind, at the end of a recipe
 

@@ -27,6 +27,12 @@ OnOutputs = Callable[[int, Tensor], Tensor]  # its [tokens, heads x width] outpu
 _FACTORS = (2.0, 0.5, 4.0, 0.25)  # which no precision rounds
 
 
+def layers_between(source: Point, target: Point) -> range:
+    """The blocks whose attention is computed after one point and before another."""
+    first = source.layer + (source.order() >= Point(source.layer, "z").order())
+    return range(first, target.layer + (target.hook != "input"))
+
+
 class AttentionTap:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model

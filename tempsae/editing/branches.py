@@ -54,6 +54,11 @@ class Pack:
         """[rows, T] each token's, in its sequence."""
         return np.indices(self.tokens.shape)[1] if self.position is None else self.position.numpy()
 
+    def places(self, arm: int, positions: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Given positions for each fork: where each lies in this arm, and the fork that it belongs to."""
+        fork = np.arange(len(positions)).repeat([len(own) for own in positions])
+        return self.origins[fork, arm] + np.concatenate(positions).astype(np.int64), fork
+
     def visible(self, device: torch.device) -> Tensor:
         """[rows, T, T] whether the first token attends to the second."""
         assert self.position is not None and self.start is not None

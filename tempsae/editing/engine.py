@@ -4,14 +4,14 @@
     ((target, prediction),) = engine.run([arm])      # each has `clean` and `edited`
 
 The engine puts arms into batches, runs the unedited start of a sequence once for all its arms (`branches.py`), and
-chooses the precision. `heads.py` and `sampling.py` take the same edits.
+chooses the precision. `heads.py`, `routes.py` and `sampling.py` take the same edits.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,14 +19,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tempsae.base import devices, progress
-from tempsae.editing.attention import AttentionTap
+from tempsae.editing.attention import AttentionTap, OnOutputs, OnStates
 from tempsae.editing.branches import Branches, Fork, Pack
-from tempsae.editing.changes import Edit, additions
-from tempsae.editing.readings import Attention, Logit, NextToken, Reading
+from tempsae.editing.changes import Edit, SetFeature, additions
+from tempsae.editing.readings import Attention, Logit, LogOdds, NextToken, OfOutput, Reading
 from tempsae.editing.states import Places
 from tempsae.kernels.sparse_backward import SparseBackward
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.site import Point
+from tempsae.lm.tracing import Addition
 from tempsae.sequences.codes import Codes
 
 
@@ -59,6 +60,8 @@ class Engine:
         self.model = model
         self.batch_size = batch_size or 2 * devices.batch_tokens(model.device)
         self.branches = Branches(model, self.batch_size)
+        self.attention = AttentionTap(model)
+        self._standing: Sequence[SetFeature] = ()
         if model.precisions and (codes := next(iter(text), None)):
             _ = self.branches.can_pack  # which must be judged in float32
             model.speed_up(codes.by_sequence("tokens")[0])
@@ -67,9 +70,11 @@ class Engine:
     def precision(self) -> str:
         return self.model.tracer().precision
 
-    @cached_property
-    def attention(self) -> AttentionTap:
-        return AttentionTap(self.model)
+    def under(self, standing: Sequence[SetFeature]) -> Self:
+        """The engine of a model in which these changes, of one position each, always hold: in `clean` too."""
+        other = copy(self)
+        other._standing = standing
+        return other
 
     def send(self, values: ArrayLike) -> Tensor:
         return devices.send(torch.from_numpy(np.array(values, np.int64)), self.model.device)
@@ -102,6 +107,37 @@ class Engine:
                 effects = self._pass(pack, [arms[index] for index in pack.forks], starts, gradients)
             yield dict(zip(pack.forks, effects, strict=True))
 
+    def tapped(
+        self,
+        pack: Pack,
+        edits: Sequence[Edit],
+        arms: Sequence[int],
+        tap: tuple[Iterable[int], OnStates, OnOutputs],
+        last: Point,
+        gradients: bool = False,
+    ) -> Tensor:
+        """One pass, with each fork's edit in these arms, and `tap` handed to `AttentionTap.editing`.
+
+        Returns the point `last`, with the pass's rows laid end to end.
+        """
+        added = self._additions(pack, edits, arms)
+        after = self.branches.head_start(pack, list(added), last.layer)
+        with self.attention.editing(*tap) as inputs:
+            inputs |= self.branches.inputs(pack)
+            done = self.model.tracer().run(pack.tokens, [last], added, inputs=inputs, gradients=gradients, after=after)
+        return done.activations[last].flatten(0, 1)
+
+    def _additions(self, pack: Pack, edits: Sequence[Edit], arms: Sequence[int]) -> dict[Point, Addition]:
+        every = [*edits] * len(arms)
+        origins, twins = [pack.origins[:, arm] for arm in arms], [pack.origins[:, 0]] * len(arms)
+        for change in self._standing:
+            (position,) = change.positions
+            copies = np.flatnonzero(pack.positions == position) - position
+            every += [[change]] * len(copies)
+            origins.append(copies)
+            twins.append(copies)
+        return additions(self.model, pack.tokens, every, np.concatenate(origins), np.concatenate(twins))
+
     def _pass(self, pack: Pack, arms: list[Arm], starts: np.ndarray, gradients: bool) -> list[list[Effect]]:
         members: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)  # of each kind: an arm, and its reading
         for number, arm in enumerate(arms):
@@ -132,8 +168,8 @@ class Engine:
         self, pack: Pack, edits: list[Edit], kinds: list[tuple[list[Any], Places]], gradients: bool
     ) -> list[Tensor]:
         """For each kind of reading, its values at its places."""
-        added = additions(self.model, pack.tokens, edits, pack.origins[:, -1], pack.origins[:, 0])
-        of_output = [(own, places) for own, places in kinds if isinstance(own[0], NextToken | Logit)]
+        added = self._additions(pack, edits, [-1])
+        of_output = [(own, places) for own, places in kinds if isinstance(own[0], OfOutput)]
         layers = [own[0].layer for own, _ in kinds if isinstance(own[0], Attention)]
         points = [own[0].point for own, _ in kinds if hasattr(own[0], "point")]
         points += [Point(layer, "z") for layer in layers]
@@ -150,7 +186,7 @@ class Engine:
         for own, places in kinds:
             if isinstance(own[0], Attention):
                 values.append(self._by_position(weights[own[0].layer], pack, places))
-            elif output and isinstance(own[0], NextToken | Logit):
+            elif output and isinstance(own[0], OfOutput):
                 values.append(output.read(done.logits[0].float(), own, places))
             else:
                 values.append(own[0].read(own * 2, places.states(done.activations[own[0].point])))
@@ -200,5 +236,7 @@ class _Output:
         rows = self._send(np.searchsorted(self._places, places.places))
         if isinstance(readings[0], NextToken):
             return logits.log_softmax(-1)[rows]
+        if isinstance(readings[0], LogOdds):
+            return readings[0].of(logits)[rows]
         tokens = np.concatenate([reading.tokens for reading in readings * 2])
         return logits[rows, self._send(tokens if self._tokens is None else np.searchsorted(self._tokens, tokens))]

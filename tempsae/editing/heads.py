@@ -19,9 +19,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tempsae.base import devices, progress
-from tempsae.editing.attention import OnOutputs, OnStates, Via
+from tempsae.editing.attention import OnOutputs, OnStates, Via, layers_between
 from tempsae.editing.branches import Fork, Pack
-from tempsae.editing.changes import Edit, additions
+from tempsae.editing.changes import Edit
 from tempsae.editing.engine import Engine
 from tempsae.graph.edge import Head
 from tempsae.kernels.sparse_backward import SparseBackward
@@ -56,8 +56,7 @@ class Heads:
 
     def __init__(self, engine: Engine, source: Point, target: Point) -> None:
         self._engine, self._target = engine, target
-        first = source.layer + (source.order() >= Point(source.layer, "z").order())
-        between = range(first, target.layer + (target.hook != "input"))
+        between = layers_between(source, target)
         self._counts = engine.attention.heads(between)
         self.why_not = engine.attention.why_not(between)
         if self.why_not:
@@ -99,10 +98,10 @@ class Heads:
     def _attribute(self, pack: Pack, cases: list[Case], slopes: Tensor) -> tuple[dict[int, np.ndarray], np.ndarray]:
         """For each block, each case's [heads, key or value] effects; and the edit's whole effect."""
         spans = [case.span for case in cases]
-        clean, fork = map(self._send, _places(pack, _CLEAN, spans))
-        arms = self._send([_places(pack, arm, spans)[0] for arm in (_SWAPPED, _SWAPPED + 1)])
+        clean, fork = map(self._send, pack.places(_CLEAN, spans))
+        arms = self._send([pack.places(arm, spans)[0] for arm in (_SWAPPED, _SWAPPED + 1)])
         later = self._send(np.concatenate([~np.isin(case.span, case.sources) for case in cases]))
-        sources = [self._send(_places(pack, arm, [case.sources for case in cases])[0]) for arm in range(_CLEAN)]
+        sources = [self._send(pack.places(arm, [case.sources for case in cases])[0]) for arm in range(_CLEAN)]
         differences, probes = {}, {}
 
         def on_states(layer: int, via: Via, states: Tensor) -> Tensor:
@@ -129,7 +128,7 @@ class Heads:
         """Each case's effect when only its head sees the edit."""
         spans = [case.span for case in cases]
         is_source = np.concatenate([np.isin(case.span, case.sources) for case in cases])
-        (trunk, fork), (edited, _), (swapped, _) = (_places(pack, arm, spans) for arm in (_TRUNK, _EDITED, _SWAPPED))
+        (trunk, fork), (edited, _), (swapped, _) = (pack.places(arm, spans) for arm in (_TRUNK, _EDITED, _SWAPPED))
         layer_of, head_of, via_of = np.array([(head.layer, head.head, _VIA.index(head.via)) for head in heads])[fork].T
 
         def on_states(layer: int, via: Via, states: Tensor) -> Tensor:
@@ -149,34 +148,20 @@ class Heads:
         self, pack: Pack, cases: list[Case], on_states: OnStates, on_outputs: OnOutputs, gradients: bool = False
     ) -> Tensor:
         """The target's point, with the pass's rows laid end to end."""
-        model, branches = self._engine.model, self._engine.branches
-        edits = [case.edit for case in cases]
-        added = additions(model, pack.tokens, edits, pack.origins[:, _EDITED], pack.origins[:, _TRUNK])
-        after = branches.head_start(pack, list(added), self._target.layer)
-        with self._engine.attention.editing(self._counts, on_states, on_outputs) as inputs:
-            inputs |= branches.inputs(pack)
-            done = model.tracer().run(
-                pack.tokens, [self._target], added, inputs=inputs, gradients=gradients, after=after
-            )
-        return done.activations[self._target].flatten(0, 1)
+        edits, tap = [case.edit for case in cases], (self._counts, on_states, on_outputs)
+        return self._engine.tapped(pack, edits, [_EDITED], tap, self._target, gradients)
 
     def _lost(self, x: Tensor, pack: Pack, arm: int, cases: list[Case], slopes: Tensor) -> np.ndarray:
         return (self._read(x, pack, _TRUNK, cases, slopes) - self._read(x, pack, arm, cases, slopes)).cpu().numpy()
 
     def _read(self, x: Tensor, pack: Pack, arm: int, cases: list[Case], slopes: Tensor) -> Tensor:
         """For each case, its target's pre-activation summed over its tokens, up to a constant."""
-        place, fork = map(self._engine.send, _places(pack, arm, [case.targets for case in cases]))
+        place, fork = map(self._engine.send, pack.places(arm, [case.targets for case in cases]))
         return x.new_zeros(len(cases)).index_add(0, fork, (x[place] * slopes[fork]).sum(1))
 
     def _send(self, values: ArrayLike) -> Tensor:
         """To where the network is. On Apple's GPU, that is not where its results are."""
         return devices.send(torch.from_numpy(np.array(values, np.int64)), self._engine.model.network.device)
-
-
-def _places(pack: Pack, arm: int, positions: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Given positions for each of the pack's forks: where each lies in this arm, and the fork that it belongs to."""
-    fork = np.arange(len(positions)).repeat([len(own) for own in positions])
-    return pack.origins[fork, arm] + np.concatenate(positions).astype(np.int64), fork
 
 
 def _largest(shares: np.ndarray) -> list[Head]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from tempsae.base import devices
 from tempsae.editing.states import AtPoint, OfBlock, States
 
 
@@ -73,4 +75,24 @@ class Logit:
     kind = "logit"
 
 
-Reading = Activation | AllActivations | Hidden | Attention | NextToken | Logit
+@dataclass
+class LogOdds:
+    """[positions, tokens]: log(p / (1 - p)) of each of a few different tokens. It stays exact where p rounds to 1."""
+
+    tokens: tuple[int, ...]
+    positions: np.ndarray
+
+    @property
+    def kind(self) -> Hashable:
+        return LogOdds, self.tokens
+
+    def of(self, logits: Tensor) -> Tensor:
+        """From [rows, vocabulary]."""
+        tokens = devices.send(torch.tensor(self.tokens), logits.device)
+        own, rest = logits[:, tokens], logits.index_fill(1, tokens, -torch.inf).logsumexp(1)
+        is_self = torch.eye(len(tokens), dtype=torch.bool, device=logits.device)
+        return own - torch.where(is_self, rest[:, None, None], own[:, None]).logsumexp(2)
+
+
+OfOutput = NextToken | Logit | LogOdds
+Reading = Activation | AllActivations | Hidden | Attention | OfOutput

@@ -120,7 +120,7 @@ class Head:
 
     layer: int
     head: int
-    via: Literal["key", "value"]
+    via: Literal["query", "key", "value"]
     share: float  # of the edit's effect on the target
     swapped_share: float | None = None  # the same when it is really swapped. Only the top head has it
 

@@ -1,1 +1,1 @@
-"""One prompt's graph, for `trace`."""
+"""One prompt's graph, for `trace`. Start in `tracing.py`."""

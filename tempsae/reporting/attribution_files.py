@@ -17,6 +17,7 @@ from tempsae.reporting import figures, latex, shared_folder
 from tempsae.reporting.attribution_result import AttributeResult, Part
 from tempsae.reporting.edge_files import rows_as_csv
 from tempsae.reporting.figures import BLUE, RED, WIDTH, named
+from tempsae.reporting.short import Short
 
 _TABLE_ROWS = 20  # on a page
 _WRAPPED = {"Label": 0.16, "Tokens": 0.13, "Source": 0.19, "Target": 0.19, "On the corpus": 0.27}  # widths, of the line
@@ -40,7 +41,7 @@ def write(result: AttributeResult) -> None:
     folders.write_manifest(result.path, folders.ATTRIBUTION, vars(result) | {"finished": True})
 
 
-def _latex(part: str, table: tables.Short, method: str) -> bytes:
+def _latex(part: str, table: Short, method: str) -> bytes:
     def cell(head: str, text: str) -> str:
         if head in _USERS_TEXT:
             return f"\\raggedright {latex.escaped(text)}"

@@ -1,22 +1,15 @@
 """An attribution as short tables, for a terminal or a paper."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tempsae.attribution.records import TaskEdge, TaskFeature
 from tempsae.graph.edge import Edge
 from tempsae.reporting.attribution_result import AttributeResult, Part
+from tempsae.reporting.short import Short
 from tempsae.reporting.spelling import clipped
 
 _LABEL = 22  # characters
-
-
-class Short(NamedTuple):
-    """All of it is plain text."""
-
-    caption: str
-    heads: list[str]
-    rows: list[list[str]]
 
 
 def method(result: AttributeResult, spelled: Callable[[str], str] = str) -> str:

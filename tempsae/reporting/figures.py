@@ -73,10 +73,13 @@ def named(feature: str, label: str | None, most: int) -> str:
 
 
 def drawable(text: str, most: int) -> str:
+    return clipped(in_the_font(text), most)
+
+
+def in_the_font(text: str) -> str:
     """A character that the font lacks is spelled out, where it would be an empty box."""
     font = font_manager.get_font(font_manager.findfont(_FONT))
-    shown = visible(text, lambda character: character.isprintable() and font.get_char_index(ord(character)) > 0)
-    return clipped(shown, most)
+    return visible(text, lambda character: character.isprintable() and font.get_char_index(ord(character)) > 0)
 
 
 def title(edge: Edge) -> str:

@@ -11,6 +11,11 @@ def visible(text: str, drawable: Callable[[str], bool] = str.isprintable) -> str
     return "".join(character if drawable(character) else ascii(character)[1:-1] for character in text)
 
 
+def quoted(token: str) -> str:
+    """So that its spaces show."""
+    return f"«{token}»"
+
+
 def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
 

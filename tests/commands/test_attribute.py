@@ -1,12 +1,10 @@
-"""`attribute`, and a circuit's trace, in a model whose only mechanism was planted."""
+"""`attribute` in a model whose only mechanism was planted."""
 
 import json
 import shutil
 import subprocess
 from copy import deepcopy
 from functools import partial
-from html.parser import HTMLParser
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -256,30 +254,3 @@ def test_it_is_a_step_of_recipes(planted_runs, tmp_path, no_figures):
         tempsae.run("recipe.yaml")
     (point,) = tempsae.run("recipe.yaml", set=f"pairs={saved(tmp_path, pairs())}").points
     assert point.steps["attribute"].features[0].id == WORD and point.edges == []
-
-
-def test_a_trace_leads_through_the_head_to_the_predicted_word(tested_circuit, planted_runs, tmp_path):
-    (tmp_path / "labels.json").write_text(json.dumps({f"0/{WORD}": HOSTILE}))
-    options = {"text": " cat dog river red red red", "labels": "labels.json", "top": 1}
-    result = tempsae.trace(tested_circuit, out="graph.json", **options)
-    word = result.predictions[0]
-    assert word.token == RAISED and (word.sources[0][0].name, word.sources[0][0].position) == (f"2/{COPIED}", 5)
-    (carried,) = [edge for edge in result.paths if edge.lag]
-    assert (carried.source_name, carried.source_position, carried.target_name) == (f"0/{WORD}", 2, f"1/{COPIED}")
-    assert list(map(str, carried.heads)) == [f"{LAYER}.{HEAD} by value (100%)"]
-
-    graph = json.loads(result.path.read_text())
-    links = {(link["source"], link["target"]) for link in graph["links"]}
-    route = [f"0_{WORD}_2", f"1_{COPIED}_5", f"2_{COPIED}_5", f"3_{planted.RAISED}_5"]
-    assert links >= set(pairwise(route))
-    assert {end for link in links for end in link} <= {node["node_id"] for node in graph["nodes"]}
-
-    tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    parser.feed(tempsae.trace(tested_circuit, out="graph.html", **options).path.read_text())
-    assert "b" not in tags and f"{HOSTILE[:18]}…" in texts and f"head {LAYER}.{HEAD}" in texts
-    assert tempsae.trace(tested_circuit, out="graph.pdf", **options).path.read_bytes().startswith(b"%PDF")
-    with pytest.raises(InputError, match="not written by tempsae"):
-        tempsae.trace(tested_circuit, " cat", out="labels.json")
-    with pytest.raises(InputError, match="run at one block"):
-        tempsae.trace(planted_runs[0], " cat", out="graph.pdf")

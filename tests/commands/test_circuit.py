@@ -116,7 +116,7 @@ def test_a_trace_has_the_contributions_of_that_text(tested_circuit, tmp_path):
     assert {(edge.source_name, edge.source_position) for edge in edges} == {(f"0/{WORD}", 3)}
     expected = {(f"{layer}/{COPIED}", lag) for layer in (1, 2) for lag in (3, 4)}
     assert {(edge.target_name, edge.lag) for edge in edges} == expected
-    assert [edge.contribution / edge.target_activation for edge in edges] == pytest.approx([7 / 8] * 4, abs=0.01)
+    assert [edge.contribution / edge.target_activation for edge in edges] == pytest.approx([1] * 4, abs=0.01)
     assert f"#2/{COPIED}" in result.path.read_text()
 
 

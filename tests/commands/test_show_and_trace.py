@@ -116,7 +116,7 @@ def test_a_trace_keeps_whole_characters_and_its_page_keeps_text_as_text(run, tmp
     assert "".join(result.tokens) == result.text == text
     assert {text[slice(*span)] for span in result.spans} >= {*"日本語🙂ï"}
     page = result.path.read_text("utf-8")
-    assert "".join(map(unescape, re.findall(r"<text [^>]*>(.*?)</text>", page))) == text
+    assert "".join(map(unescape, re.findall(r"<text [^>]*>(.*?)</text>", page.split("<h2>Contributions")[1]))) == text
     assert "script>" not in page and "\ufffd" not in page and "<path" in page
     assert invoke(["trace", str(run), text]) == 0
     assert "«🙂»" in capfd.readouterr().err
@@ -124,7 +124,7 @@ def test_a_trace_keeps_whole_characters_and_its_page_keeps_text_as_text(run, tmp
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
-    [("", {}, "is empty"), (" cat" * 33, {}, "context of 32 tokens"), ("cat", {"out": "a.pdf"}, "end in .html")],
+    [("", {}, "is empty"), (" cat" * 33, {}, "context of 32 tokens"), ("cat", {"out": "a.png"}, "end in .html")],
 )
 def test_a_trace_that_cannot_be_made_says_why(run, text, options, message):
     with pytest.raises(InputError, match=message):

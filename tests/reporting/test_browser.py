@@ -14,8 +14,6 @@ import tempsae
 from tempsae.artifacts import folders
 from tempsae.graph.edge import Example, GroupCounts
 from tempsae.graph.features import Context, FeatureCard
-from tempsae.prompt.records import Contribution
-from tempsae.reporting import trace_page
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tests import tiny
@@ -458,20 +456,3 @@ def test_a_models_explanation_is_marked_and_stays_text_and_counterparts_are_list
     expect(page.locator("#detail")).to_contain_text(f"recurs{made.edges[2].key} has 100% of its strength")
     page.click("[data-view=evaluation]")
     assert "Chance gives" in page.inner_text("#evaluation")
-
-
-def test_a_traces_arcs_take_the_focus_and_a_negative_one_is_set_apart(page, tmp_path):
-    arcs = [
-        Contribution(1, 2, 1, 0, 1, 2, 2, 1, 2, "<b>", "up"),
-        Contribution(1, 3, 2, 0, 2, -1, -1, 1, 1, "<b>", "down"),
-    ]
-    trace_page.write(tmp_path / "trace.html", ["a", " b", " c"], [], arcs, [])
-    page.goto((tmp_path / "trace.html").as_uri())
-    adds, takes = (page.locator(f".arc.{sign} path:not(.reach)") for sign in ("adds", "takes"))
-    expect(adds).to_have_css("stroke-dasharray", "none")
-    expect(takes).to_have_css("stroke-dasharray", "5px, 3px")
-    assert len({arc.evaluate("one => getComputedStyle(one).stroke") for arc in (adds, takes)}) == 2
-    for name in ("<b> #1 → up #2: 2", "<b> #1 → down #3: -1"):
-        page.keyboard.press("Tab")
-        assert page.locator(".arc p:visible").all_text_contents() == [name]
-    assert page.locator("td").first.inner_text().startswith("0 a")
