@@ -74,6 +74,17 @@ function controlsCard(scores) {
   );
 }
 
+function recurrenceNotes(other) {
+  return [
+    other.outdated && `${OUTDATED} `,
+    other.not_weighed > 0 && `Not weighed there, and left out: ${whole(other.not_weighed)}. `,
+    other.judged_by === "total effect" && `Delayed edges are judged by their total effect, and by direct weight ${whole(other.delayed_by_weight)} recur. `,
+    other.delayed_by_chance != null && `Chance gives ${brief(other.delayed_by_chance)} and ${brief(other.instantaneous_by_chance)}. `,
+    `${percent(other.matched_share)} of their features have a counterpart there.`,
+    other.matched_correlation != null && ` Paired one to one, the two dictionaries' features correlate ${fixed(other.matched_correlation)} on ${other.matched_on}.`,
+  ];
+}
+
 function edgesCard() {
   const chosen = selection.edges;
   const [delayed, instantaneous] = [chosen.filter(isDelayed), chosen.filter((edge) => !isDelayed(edge))];
@@ -92,11 +103,13 @@ function edgesCard() {
       measured("lift_low") && [`Lift of ${STRONG_LIFT} or more`, having("lift", delayed), "Delayed edges, by the lower end of a 95% interval from resampling documents."],
       measured("beyond_token") && ["Beyond token", having("beyond", delayed), "Delayed edges that still predict given the source's token, and so say more than a bigram table."],
       ...modesRun().map(modeTotals),
+      selection.eval?.m_most_correlated != null && instantaneous.length > 0 &&
+        ["Plain correlation", outOf(selection.eval.m_most_correlated, instantaneous.length), `Edges of M whose target is just the source's most correlated feature. In ${whole(selection.eval.m_among_top_three)}, it is among the top three.`],
       ["Near-duplicates", having("twin", instantaneous), `Instantaneous edges whose vectors have a cosine of ${DATA.same_feature} or more.`],
       ...(selection.against ?? []).map((other) => [
         `Recur in ${other.run}`,
-        `${outOf(other.delayed, delayed.length)} delayed, ${outOf(other.instantaneous, instantaneous.length)} instantaneous`,
-        [other.outdated && `${OUTDATED} `, other.delayed_by_chance != null && `Chance gives ${brief(other.delayed_by_chance)} and ${brief(other.instantaneous_by_chance)}. `, `${percent(other.matched_share)} of their features have a counterpart there.`],
+        `${outOf(other.delayed, other.delayed_compared ?? delayed.length)} delayed, ${outOf(other.instantaneous, other.instantaneous_compared ?? instantaneous.length)} instantaneous`,
+        recurrenceNotes(other),
       ]),
     ]),
     lacking("intervene") && aside(lacking("intervene")),

@@ -49,7 +49,7 @@ function badges(edge) {
     isStale(edge, "compare") && badge("warn", "needs a new compare"),
     testsOf(edge).map(([mode, test]) => verdictBadge(edge, mode, test)),
     doubts && badge("warn", counted(edge.doubts.length, "doubt"), doubts),
-    edge.recurs != null && badge("plain", `${edge.recurs}/${edge.compared_runs} runs`, "The other runs in which it recurs"),
+    edge.recurs != null && badge("plain", edge.compared_runs ? `${edge.recurs}/${edge.compared_runs} runs` : "not weighed elsewhere"),
     showsOverlap(edge) &&
       badge(isTwin(edge) ? "warn" : "faint", `overlap ${edge.overlap.toFixed(2).replace("-", "−")}`, "Cosine of the decoder vectors"),
   );
@@ -60,7 +60,7 @@ function standing(edge) {
   const together = `The run finds ${edge.weight < 0 ? "less of one feature where the other fires" : "these two features together, at one token"}. That does not show that either acts on the other.`;
   const narrow = edge.general === false && edge.supported && [", but is not general", edge.why_not_general && `: ${edge.why_not_general}`];
   return [
-    html("p", html(inTheModel(edge) ? "b.good" : "b", sentence(edge.finding)), " ", isOfM(edge) ? together : DATA.findings[edge.finding]),
+    html("p", html(inTheModel(edge) ? "b.good" : "b", sentence(edge.finding)), " ", isOfM(edge) && edge.weight ? together : DATA.findings[edge.finding]),
     isUnweighed(DATA.features[edge.target]) && notWeighed(edge.target),
     edge.supported != null && html("p", edge.supported ? "It holds" : "It is not shown to hold", " in held-out text", edge.general ? ", and is general" : narrow, "."),
     isStale(edge, "eval") && html("p.notice", STALE),
@@ -76,7 +76,9 @@ function evidenceFacts(edge) {
   return explainedFacts([
     edge.worth != null && row("Worth", TERMS.worth, millinats(edge.worth), " millinats a token, predicted"),
     edge.family != null && row("Family", TERMS.family, edge.family, `, of ${counted(kin.length, "edge")} in this selection`),
-    !CIRCUIT && row("Strength", TERMS.strength, fixed(edge.strength), ` from a weight of ${number(edge.weight)}`),
+    !CIRCUIT && edge.weighed !== false && row("Strength", TERMS.strength, fixed(edge.strength), ` from a weight of ${number(edge.weight)}`),
+    edge.total_effect != null && row("Total effect", TERMS.total, fixed(edge.total_effect), ", by every path"),
+    edge.correlation != null && row("Correlation", TERMS.correlation, fixed(edge.correlation), `, in place ${whole(edge.correlation_rank)}`),
     edge.share != null && row("Share", TERMS.share + sureness, predictedShare(edge.share), ` of the target, predicted from a weight of ${number(edge.weight)}${edge.t ? ` (t = ${brief(edge.t)})` : ""}`),
     edge.support != null && row("Support", TERMS.support, counted(edge.support, "time") + documents, ", held out"),
     edge.lift != null && row("Lift", TERMS.lift, `${brief(edge.lift)}×`, edge.lift_low != null && ` 95%: ${interval(edge.lift_low, edge.lift_high)}`),
@@ -88,7 +90,7 @@ function evidenceFacts(edge) {
     edge.token_lift != null && row("Token lift", TERMS.tokenLift, `${brief(edge.token_lift)}×`, " for the two bare top tokens, with no model"),
     edge.halves != null && row("Halves", TERMS.halves, `${edge.halves} of 2`, " refits give it a weight"),
     ...Object.entries(edge.extra).map(([name, value]) => row(name, null, typeof value === "number" ? number(value) : String(value ?? NONE))),
-    edge.recurs != null && row("Recurs", TERMS.recurs, `in ${edge.recurs} of ${counted(edge.compared_runs, "other run")}`),
+    edge.recurs != null && row("Recurs", TERMS.recurs, edge.compared_runs ? `in ${edge.recurs} of ${counted(edge.compared_runs, "other run")}` : "not weighed there"),
     edge.overlap != null && row("Vector overlap", TERMS.overlap, fixed(edge.overlap), isTwin(edge) && ", so they are near-duplicates"),
   ]);
 }
@@ -103,7 +105,7 @@ function groupTable(edge) {
 
 function counterpartList(edge) {
   const row = (one) => {
-    const there = one.key && [one.key, one.source_label && literal(` (${one.source_label} ${joiner(edge)} ${one.target_label})`), one.strength_ratio != null && ` has ${share(one.strength_ratio)} of its strength`, one.lift != null && `, and a lift of ${brief(one.lift)}`, ". "];
+    const there = one.key && [one.key, one.source_label && literal(` (${one.source_label} ${joiner(edge)} ${one.target_label})`), one.strength_ratio != null && ` has ${share(one.strength_ratio)} of its strength`, one.total_effect_ratio != null && `, ${share(one.total_effect_ratio)} of its total effect`, one.lift != null && `, and a lift of ${brief(one.lift)}`, ". "];
     const correlations = `The features correlate ${fixed(one.source_correlation)} and ${fixed(one.target_correlation)}.`;
     return [literal(one.run), [one.recurs ? "recurs" : one.reason, one.outdated && [". ", OUTDATED]], [there, correlations, one.verdict && ` Causal test: ${one.verdict}.`]];
   };

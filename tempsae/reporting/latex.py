@@ -155,7 +155,6 @@ def _table(edges: list[Edge], title: str, delayed: bool) -> str:
     heads = [first, "Explanation", second, "Explanation", *["Lags"] * delayed, "Evidence", "Context"]
     rows = []
     for edge in edges:
-        marked = (f"{opening}{escaped(text)}{'}' * opening.count('{')}" for text, opening in _context(edge))
         cells = [
             edge.source_name,
             "\\raggedright " + escaped(edge.source_label or ""),
@@ -163,7 +162,7 @@ def _table(edges: list[Edge], title: str, delayed: bool) -> str:
             "\\raggedright " + escaped(edge.target_label or ""),
             *[edge.lags.replace("-", "--")] * delayed,
             "\\raggedright " + "\\par ".join(_evidence(edge)),
-            "\\raggedright " + "".join(marked),
+            "\\raggedright " + _marked(_context(edge)),
         ]
         row = " & ".join(cells) + " \\tabularnewline"
         for style, note in (("", _mechanism(edge)), ("\\itshape", _doubts(edge))):
@@ -208,6 +207,20 @@ def _mechanism(edge: Edge) -> str:
 
 def _doubts(edge: Edge) -> str:
     return "; ".join(doubt.rstrip(".") for doubt in edge.doubts)
+
+
+def _marked(pieces: list[tuple[str, str]]) -> str:
+    """No line breaks within an underline, so one may break beside a mark, unless that is inside a word."""
+    written, last = "", " "
+    for text, opening in pieces:
+        word = text.lstrip(" ") or text
+        if word != text:
+            written += " "
+        elif not (last == " " or (last + text[0]).isalnum()):
+            written += _MARKS[_BREAK]
+        written += opening + escaped(word) + "}" * opening.count("{")
+        last = text[-1]
+    return written
 
 
 def _context(edge: Edge) -> list[tuple[str, str]]:

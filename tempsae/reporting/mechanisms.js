@@ -31,6 +31,7 @@ function mechanism(test) {
   const raised = test.predicts?.length > 0 && tokenChips(test.predicts.map((token) => [token]), "");
   return [
     heads?.length > 0 && part("Carried by", html("ul.neighbours", heads), howToRead(["Head", TERMS.head], ["Its part", HEADS_PART])),
+    test.verdict === "pass" && test.why_no_heads && html("p.quiet.small", literal(sentence(test.why_no_heads))),
     test.prediction_kl != null &&
       part("The prediction, by every path", html("p.small", `Without the source, the next token's distribution moves by ${number(test.prediction_kl)} nats.`, raised && " The source raises:"), raised),
   ];

@@ -12,6 +12,8 @@ const TERMS = {
   through: "How far the edge moves the next token's distribution through its target alone, measured on held-out text. In millinats a token.",
   family: "Edges with like heads, lags and effects on the prediction are one mechanism. Family 1 has the most worth.",
   strength: "The weight, times the source's standard deviation, over the target's. A negative one means less of the target.",
+  total: "What the source adds to the target at these lags by every path through the run's edges, in the units of strength. It describes the fit, and is no causal test.",
+  correlation: "The plain correlation of the two features, and the target's place among the features that the source is most correlated with.",
   share: "The part of the target's activation that the source gives, as gradients on training text predict it. It is marked ~. A negative source holds the target down. Gradients can overstate an edge, and sources can cancel, so it can pass 100%.",
   measured: "The part of the target's activation that goes when the source is removed, measured on held-out text. It is negative if the target then rises.",
   lift: "How many times likelier the target is with the source than at any token, on held-out text.",
@@ -44,7 +46,7 @@ function marks() {
     some((edge) => edge.weight < 0) && ["negative", "With more of the source, there is less of the target."],
     some((edge) => edge.doubts.length) && ["doubts", "What speaks against the edge. Open it to read them."],
     some((edge) => edge.needs_retest.length) && ["needs a new …", "That result is outdated, or an earlier release gave it by a faulty test. Run its command again."],
-    some((edge) => edge.recurs != null) && ["2/3 runs", TERMS.recurs],
+    some((edge) => edge.recurs != null) && ["2/3 runs", `${TERMS.recurs} A run that did not weigh the pair is left out.`],
     some(showsOverlap) && ["overlap", TERMS.overlap],
     some((edge) => edge.family != null) && ["family", TERMS.family],
   ];

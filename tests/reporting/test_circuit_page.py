@@ -7,7 +7,7 @@ from copy import deepcopy
 import pytest
 
 import tempsae
-from tempsae.graph.edge import CausalTest, Edge, Head
+from tempsae.graph.edge import CausalTest, Counterpart, Edge, Head
 from tempsae.reporting import page as report_page
 from tempsae.runs.tables import plain
 from tests.reporting.browser import CURRENT, LAPTOP, PHONE, ROWS, column, expect, in_sight, lacking, too_wide
@@ -233,6 +233,14 @@ def test_a_target_that_was_not_weighed_says_so_and_how_to_weigh_it(page, visit, 
     told["features"]["0/1"]["weighed"] = False
     visit(told, "view=features&feature=0/1")
     assert "first block" in page.inner_text("#detail") and "not weighed" not in page.inner_text("#detail")
+
+
+def test_a_pair_that_another_run_did_not_weigh_is_left_out_of_the_count(page, visit, data):
+    there = Counterpart("seed-2", None, "not weighed there", None, 0, source_correlation=1, target_correlation=1)
+    data["selections"][0]["edges"][0] |= {"recurs": 0, "compared_runs": 0, "counterparts": [plain(there)]}
+    visit(data, "view=edges")
+    assert "not weighed elsewhere" in page.inner_text(CURRENT) and "0/0" not in page.inner_text("#edges")
+    assert not lacking(page.text_content("#detail"), "Recursnot weighed there", "seed-2not weighed there")
 
 
 def test_every_view_follows_a_selection_that_has_no_tests(page, visit, data):
