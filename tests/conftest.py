@@ -1,5 +1,6 @@
 """Tiny models, text and runs, all made on the spot so that the suite needs no network."""
 
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,14 @@ def cpu_unless_named():
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             patch.setattr(devices, "choose", lambda name: choose(name or "cpu"))
         yield
+
+
+@pytest.fixture
+def quick_collections():
+    """Each command ends by collecting garbage. This spares that a walk over all that the libraries hold."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

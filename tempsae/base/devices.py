@@ -43,8 +43,13 @@ def for_language_model(name: str | None) -> torch.device:
     return torch.device("mps") if name == "mps" else device
 
 
+def for_results(device: torch.device) -> torch.device:
+    """Of a language model that runs on this device. Their sums need float64, which Apple's GPU lacks."""
+    return CPU if device.type == "mps" else device
+
+
 def suitable_dtype(device: torch.device) -> str:
-    """For a language model. bfloat16 halves its memory, and only a GPU is sure to be no slower in it."""
+    """What --dtype auto tries first. bfloat16 halves its memory, and only a GPU is sure to be no slower in it."""
     return "bfloat16" if "bfloat16" in fast_precisions(device) else "float32"
 
 

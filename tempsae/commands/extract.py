@@ -16,6 +16,7 @@ from tempsae.settings.text import GroupedTextOptions
 
 if TYPE_CHECKING:
     from tempsae.base.ranks import Ranks
+    from tempsae.store.from_text import Extraction
 
 
 @dataclass
@@ -162,8 +163,8 @@ def _from_array(settings: ExtractSettings, ranks: "Ranks") -> tuple[list[Path], 
 
 
 def _from_text(settings: ExtractSettings, ranks: "Ranks") -> tuple[list[Path], float | None]:
-    from tempsae.artifacts import folders
     from tempsae.saes import pretrained
+    from tempsae.store.dtype import settle_dtype
     from tempsae.store.from_text import Extraction, choose_text, write_together
 
     text, limit = choose_text(settings, settings.tokens, ranks)
@@ -175,14 +176,25 @@ def _from_text(settings: ExtractSettings, ranks: "Ranks") -> tuple[list[Path], f
     if sae:
         sae.check(model.site, model.site.width, settings.trust_remote_code, stored=False, allowed=settings.allowed)
     del sae  # and with it, its weights
-    stores: list[tuple[Extraction, Path]] = []
-    for reader in (*(model.at(one.site) for one in earlier), model):
-        extraction, layer = Extraction(reader, text, limit, settings.batch_size), reader.site.layer
-        named = Path(settings.out, f"layer-{layer}" if earlier else "") if settings.out else None
-        if not (settings.overwrite or stores):
-            extraction.follow([named] if named else sorted(Path("stores").glob("*")))
-        stem = f"{Path(model.site.model).name}-L{layer}"
-        stores.append((extraction, named or folders.default_name("stores", stem, extraction.settings)))
+    readers = [*(model.at(one.site) for one in earlier), model]
+    extractions = [Extraction(reader, text, limit, settings.batch_size) for reader in readers]
+
+    def stores() -> list[Path]:
+        return [_folder(settings, extraction) for extraction in extractions]
+
+    if not settings.overwrite:
+        begun = stores()[:1] if settings.out else sorted(Path("stores").glob("*"))
+        extractions[0].follow(begun, any_dtype=settings.dtype == "auto")
+    settle_dtype(extractions, stores, settings, settings.overwrite)
     index, count = settings.share() or (0, 1)
     share = (index * ranks.size + ranks.rank, count * ranks.size)
-    return [folder for _, folder in stores], write_together(stores, share, settings.overwrite)
+    return stores(), write_together(list(zip(extractions, stores(), strict=True)), share, settings.overwrite)
+
+
+def _folder(settings: ExtractSettings, extraction: "Extraction") -> Path:
+    from tempsae.artifacts import folders
+
+    site = extraction.model.site
+    if settings.out:
+        return Path(settings.out, f"layer-{site.layer}" if len(settings.layers) > 1 else "")
+    return folders.default_name("stores", f"{Path(site.model).name}-L{site.layer}", extraction.settings)

@@ -68,7 +68,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
-        return self.model.tracer().precision
+        return self.model.precision
 
     def under(self, standing: Sequence[SetFeature]) -> Self:
         """The engine of a model in which these changes, of one position each, always hold: in `clean` too."""

@@ -16,6 +16,7 @@ from tempsae.fit.joint.plan import FEATURES_PER_DIMENSION, Plan
 from tempsae.model.dictionary import Dictionary
 from tempsae.saes import pretrained
 from tempsae.settings.training import STREAM_OPTIONS, TrainSettings
+from tempsae.store.dtype import settle_dtype
 from tempsae.store.from_text import Stream
 from tempsae.store.reader import Store
 from tempsae.store.split import Split, first_tokens, split
@@ -49,11 +50,18 @@ class TrainingJob:
         frozen = sae.dictionary if sae else None
         usual = width if settings.solver == "ica" else FEATURES_PER_DIMENSION * width
         latents = frozen.features if frozen else settings.latents or usual
-        identity = _identity(settings, source, latents, frozen)
         stem = f"{Path(site.model).name}-L{site.layer}" if site else "array"
-        folder = Path(settings.out or folders.default_name("runs", f"{stem}-n{latents}-tau{settings.tau}", identity))
+        identity = partial(_identity, settings, source, latents, frozen)
+
+        def folder() -> Path:
+            name = f"{stem}-n{latents}-tau{settings.tau}"
+            return Path(settings.out or folders.default_name("runs", name, identity()))
+
+        if isinstance(source, Stream):  # its dtype is part of the identity
+            settle_dtype([source.extraction], lambda: [folder() / "text"], settings, settings.overwrite)
+        doubts += source.site.doubts if source.site else []
         about_sae = {"neuronpedia": sae.neuronpedia} if sae else {}
-        return cls(settings, source, latents, identity, folder, device, ranks, frozen, about_sae, doubts)
+        return cls(settings, source, latents, identity(), folder(), device, ranks, frozen, about_sae, doubts)
 
     @cached_property
     def store(self) -> Store:

@@ -106,7 +106,13 @@ class Checkpoint:
         absent = self._unneeded(self.layout.depth if blocks is None else blocks, head)
         if not getattr(self.config, "quantization_config", None):
             needed = sum(w.numel() for key, w in self.skeleton.named_parameters() if not _among(key, absent))
-            remedy = f"To load less of {self.name}, extract an earlier --layer, or with --dtype bfloat16."
+            remedy = f"To load less of {self.name}, extract an earlier --layer."
+            if dtype == "float32":
+                remedy += (
+                    " Or extract with --dtype float16 or bfloat16, which need half as much and may be far from "
+                    "float32. They are refused unless they can be checked against it and agree, or you add --allow "
+                    "dtype, with which later commands use them too."
+                )
             capacity.need_memory(needed * getattr(torch, dtype).itemsize, remedy, devices.memory(device))
         with _quiet():
             network, report = self.part(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from tempsae.base import devices, progress
 from tempsae.base.errors import InputError, TempsaeError
-from tempsae.lm import checks, fast_layers, hub, precision
+from tempsae.lm import checks, fast_layers, hub
 from tempsae.lm.layout import within
+from tempsae.lm.precision import Deviation, fastest_accurate, outputs
 from tempsae.lm.site import Point, Site
 from tempsae.lm.tracing import Addition, Logits, Pass, Tracer
 from tempsae.sequences.batch import Batch
@@ -26,23 +28,33 @@ class NotFinite(TempsaeError):
     """The model gave an inf or a NaN."""
 
 
+class NoFloat32(TempsaeError):
+    """The model's float32 weights cannot be loaded, so no other precision can be checked against them."""
+
+
 class LanguageModel:
     """Its tokenizer and weights load on first use: the blocks up to the site, or all of them once a pass needs more."""
 
     def __init__(self, site: Site, device: torch.device, trust_remote_code: bool = False) -> None:
-        self.site = site
-        self.device = devices.CPU if device.type == "mps" else device  # of results, whose sums need float64
+        self.site, self._trusted = site, trust_remote_code
+        self.device = devices.for_results(device)
         self._runs_on = device
         self._checkpoint = site.checkpoint(trust_remote_code)
         self._tracer: Tracer | None = None
         self._whole = self._cache_checked = False
         self._lender: LanguageModel | None = None
         # Those that are left for `speed_up` to try.
-        self.precisions = devices.fast_precisions(device) if site.dtype == "float32" else ()
+        self.precisions = devices.fast_precisions(device)
 
     @classmethod
     def for_run(cls, site: Site, options: ModelOptions) -> Self:
-        """The model that a run was trained on."""
+        """The model that a run was trained on.
+
+        16 bits that passed their check did so only up to the site, and with no gradients. float32 gives the same
+        activations there, and is right elsewhere too. Other 16 bits are kept, since the dictionary was fitted to them.
+        """
+        if site.dtype_check == "passed":
+            site = replace(site, dtype="float32", dtype_check=None, dtype_error=None)
         return cls(site.moved(options.model), devices.for_language_model(options.device), options.trust_remote_code)
 
     @cached_property
@@ -100,6 +112,41 @@ class LanguageModel:
             self._tracer, self._whole = None, False
             devices.collect()
 
+    @property
+    def precision(self) -> str:
+        """That of its products."""
+        return self.tracer().precision if self.site.dtype == "float32" else self.site.dtype
+
+    def use_dtype(self, dtype: str, check: str | None = None, error: float | None = None) -> None:
+        """From now on run in this dtype. The rest is what its site records of the dtype's check."""
+        if dtype != self.site.dtype:
+            self.unload()
+        self.site = replace(self.site, dtype=dtype, dtype_check=check, dtype_error=error)
+
+    def deviations(self, sample: Sequence[np.ndarray], points: Sequence[Point]) -> list[Deviation]:
+        """How far its dtype is from true float32 weights on these sequences, at each of some points in order."""
+        _require_embedded(self._checkpoint.config.get_text_config().vocab_size, padded(sample), self.site)
+        try:
+            exact = self._in_float32(sample, points)
+        except NoFloat32:
+            self.loaded()  # which names any fault that is not float32's own
+            raise
+        self.require_finite(torch.cat(exact, 1).numpy())
+        return list(map(Deviation.between, outputs(self.tracer(), sample, points), exact))
+
+    def _in_float32(self, sample: Sequence[np.ndarray], points: Sequence[Point]) -> list[Tensor]:
+        """16 bits are often chosen because float32 does not fit on the GPU, so the CPU is tried too."""
+        self.unload()
+        for device in dict.fromkeys([self._runs_on, devices.CPU]):
+            twin = LanguageModel(replace(self.site, dtype="float32"), device, self._trusted)
+            try:
+                return outputs(twin.tracer(), sample, points)
+            except (InputError, torch.OutOfMemoryError) as error:
+                cause = str(error).partition(". ")[0]  # without the remedy, which is for a model that is to be used
+            finally:
+                twin.unload()
+        raise NoFloat32(cause)
+
     def speed_up(self, sample: Sequence[np.ndarray], points: Sequence[Point] = ()) -> None:
         """From now on use a GPU's tensor cores, in the fastest precision that is accurate on these sequences.
 
@@ -107,15 +154,10 @@ class LanguageModel:
         Only the first call acts.
         """
         candidates, self.precisions = self.precisions, ()
-        if not candidates:
+        if not candidates or self.site.dtype != "float32":
             return
-        tracer, logits = self.tracer(), self._whole
-        most = 512 if logits else 4096  # tokens
-        longest = min(most, max(map(len, sample)))
-        rows = [ids[:longest] for ids in sample[: most // longest]]
-        real = padded([np.ones_like(ids) for ids in rows]).bool()
-        read = [self.site.point, *points]
-        tracer.precision = precision.fastest_accurate(tracer, padded(rows), real, read, logits, candidates)
+        tracer = self.tracer()
+        tracer.precision = fastest_accurate(tracer, sample, [self.site.point, *points], self._whole, candidates)
         progress.note(f"The fastest precision that agrees with float32 on this model is {tracer.precision}.")
 
     def require_cache(self) -> None:
@@ -167,11 +209,7 @@ class LanguageModel:
             self.require_cache()
         beyond = any(point.layer > self.site.layer for point in (*read, *(edits or ())))
         tracer = self.tracer(whole=beyond or logits != "none")
-        if tokens.is_cpu and (largest := int(tokens.max())) >= tracer.vocabulary:
-            raise InputError(
-                f"The text has the token id {largest}, and {self.site.model} has only {tracer.vocabulary} embeddings. "
-                "Save the model with its own tokenizer."
-            )
+        _require_embedded(tracer.vocabulary, tokens, self.site)
         return tracer.run(tokens, read, edits, logits, cache)
 
     def read(self, tokens: Tensor) -> Tensor:
@@ -202,9 +240,9 @@ class LanguageModel:
 
     def require_finite(self, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
+            remedy = "Check its weights." if self.site.dtype == "float32" else "Extract with --dtype float32."
             raise NotFinite(
-                f"{self.site.model} produced an inf or a NaN in {self.site.dtype}, and it was not stored. "
-                "Run it in a wider --dtype, such as float32."
+                f"{self.site.model} produced an inf or a NaN in {self.site.dtype}, and it was not stored. {remedy}"
             )
 
     def batch(self, sequences: Sequence[np.ndarray], documents: Sequence[int], cutoff: float) -> Batch:
@@ -235,6 +273,14 @@ class LanguageModel:
         if not len(norms):
             raise InputError("The first documents are one token long, so no token could be used. Give longer text.")
         return OUTLIER_FACTOR * float(norms.median())
+
+
+def _require_embedded(vocabulary: int, tokens: Tensor, site: Site) -> None:
+    if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:
+        raise InputError(
+            f"The text has the token id {largest}, and {site.model} has only {vocabulary} embeddings. "
+            "Save the model with its own tokenizer."
+        )
 
 
 def padded(sequences: Sequence[np.ndarray]) -> Tensor:

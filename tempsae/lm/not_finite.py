@@ -39,7 +39,7 @@ def located(model: LanguageModel, sequences: Iterable[Tokens]) -> Iterator[None]
 
 def _remedy(model: LanguageModel) -> str:
     if model.site.dtype == "float16":
-        return "float16 overflows easily: use --dtype bfloat16 or float32."
+        return "float16 overflows easily: use --dtype float32."
     for name, weight in model.network.named_parameters():
         if not weight.is_meta and not weight.isfinite().all():
             return f"The model's own weight {name} is not finite: use another checkpoint, or remove that document."

@@ -75,6 +75,9 @@ class Site:
     details: str | None = None  # for a folder, a fingerprint of what `revision` misses
     weights: str | None = field(default=None, compare=False)  # a fingerprint of the weights up to the site
     precision: str | None = field(default=None, compare=False)  # of a float32 model's products, where it was less
+    # For 16 bits: "passed" against float32, or "allowed" by the user; and how far off 1 token in 20 was found to be.
+    dtype_check: str | None = field(default=None, compare=False)
+    dtype_error: float | None = field(default=None, compare=False)
     own_code: bool | None = None  # where the checkpoint brings a class, whether that is run and not transformers's
 
     @property
@@ -93,6 +96,17 @@ class Site:
     def in_stream(self) -> bool:
         """Whether its vectors lie in the residual stream's space: they are the stream, or are added to it."""
         return self.hook in _IN_STREAM
+
+    @property
+    def doubts(self) -> list[str]:
+        """Reasons to distrust these activations, for a run to record."""
+        if self.dtype == "float32" or self.dtype_check == "passed":
+            return []
+        why = "by --allow dtype" if self.dtype_check else "in an earlier release"
+        found = "That was not shown to agree with float32"
+        if self.dtype_error is not None:
+            found = f"At block {self.layer}, 1 token in 20 was {self.dtype_error:.2%} or more from float32"
+        return [f"The model ran in {self.dtype}, {why}. {found}, and results may differ from the true model's."]
 
     def reads_as(self, other: "Site | None") -> bool:
         """Whether a dictionary for one site suits the other."""

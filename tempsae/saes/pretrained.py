@@ -30,7 +30,10 @@ def describe(name: str) -> Description:
 
 
 def language_model(options: SiteOptions, sae: Description | None, hook: str = "output") -> LanguageModel:
-    """The model that the options name, at the site that the SAE reads if there is one."""
+    """The model that the options name, at the site that the SAE reads if there is one.
+
+    Its dtype is unchecked until `store.dtype.settle_dtype` has seen some text.
+    """
     context, trusted = options.context, options.trust_remote_code
     if sae:
         named_hook = None if hook == "output" else hook  # the default leaves it to the SAE

@@ -20,16 +20,20 @@ class SiteOptions(Settings):
     context: Annotated[int, About("Tokens in a sequence. Longer documents are split.", least=2)] = CONTEXT
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "auto"],
-        About("The precision that the language model runs in. auto is bfloat16 on a GPU that has it, else float32."),
+        About(
+            "The precision of the language model's weights. 16 bits are refused unless they agree with float32 on the "
+            "text. auto is bfloat16 on a GPU that has it, if it agrees, and else float32."
+        ),
     ] = "float32"
     exact: common.Exact = False
     device: common.Device = None
     trust_remote_code: common.TrustRemoteCode = False
     allow: Annotated[
-        Sequence[Literal["revision", "bos", "context", "variance", "class"]],
+        Sequence[Literal["revision", "bos", "context", "variance", "class", "dtype"]],
         About(
             "Go on despite this mismatch: another revision, bos rule or context than the SAE's, under half of the "
-            "variance explained, or transformers's class in place of the model's own. May be repeated.",
+            "variance explained, transformers's class in place of the model's own, or a --dtype that is not shown to "
+            "agree with float32. May be repeated.",
             incidental=True,
         ),
     ] = ()

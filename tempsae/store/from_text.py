@@ -87,7 +87,8 @@ class Extraction:
             text["chat_template"] = files.fingerprint(self.model.tokenizer.chat_template)
         if self.model.length_class(self.model.site.context):
             text["batched_by_length"] = True
-        return files.without_defaults(replace(self.model.site, details=None, own_code=None)) | text
+        site = replace(self.model.site, details=None, own_code=None, dtype_check=None, dtype_error=None)
+        return files.without_defaults(site) | text
 
     @cached_property
     def _sequences(self) -> tuple[list[Tokens], Iterator[Tokens]]:
@@ -98,33 +99,36 @@ class Extraction:
             raise InputError("The text is empty: it holds no tokens. Check --data and --text-field.")
         return head, rest
 
+    @property
+    def head(self) -> list[Tokens]:
+        return self._sequences[0]
+
     @cached_property
     def _cutoff(self) -> float:
-        head, _ = self._sequences
-        with located(self.model, head):
-            return self.model.outlier_cutoff([sequence.ids for sequence in head])
+        with located(self.model, self.head):
+            return self.model.outlier_cutoff([sequence.ids for sequence in self.head])
 
     def speed_up(self, points: Sequence[Point] = (), stored: Site | None = None) -> None:
         """A store that was begun goes on in its own precision, or in float32."""
         if stored:
             self.model.precisions = tuple(one for one in self.model.precisions if one == stored.precision)
         if self.model.precisions:
-            self.model.speed_up([sequence.ids for sequence in self._sequences[0]], points)
+            self.model.speed_up([sequence.ids for sequence in self.head], points)
 
-    def follow(self, stores: Iterable[Path]) -> None:
+    def follow(self, stores: Iterable[Path], any_dtype: bool = False) -> None:
         """If one of these was made just so, but from an earlier commit of a data set, read that commit again."""
+        ignored = dict.fromkeys(["data", "dtype"] if any_dtype else ["data"])
         for folder in stores if self.text.endless else ():
             with suppress(InputError):
                 recorded = read_manifest(folder).settings
-                differences = folders.differences(recorded | {"data": None}, self.settings | {"data": None})
+                differences = folders.differences(recorded | ignored, self.settings | ignored)
                 if not differences and self.text.follow(recorded["data"]):
                     return
 
     def sample(self) -> Batch:
         """The first sequences with their activations."""
-        head, _ = self._sequences
-        with located(self.model, head):
-            return self.model.batch([one.ids for one in head], [one.document for one in head], self._cutoff)
+        with located(self.model, self.head):
+            return self.model.batch([one.ids for one in self.head], [one.document for one in self.head], self._cutoff)
 
     def write(self, folder: Path, share: tuple[int, int], overwrite: bool) -> float | None:
         """Write or finish one share. Returns tokens a second, or None if there was nothing to do."""
@@ -324,17 +328,25 @@ class Stream:
                 "Standard input cannot be read twice, so this run resumes only if the same text is piped in again."
             )
         self.model = find_model()
-        self.site, self.width = self.model.site, self.model.site.width
-        self._ids = Extraction(self.model, text, limit, ids_only=True)
+        self.width = self.model.site.width
+        self.extraction = Extraction(self.model, text, limit, ids_only=True)
         if not settings.overwrite:
-            self._ids.follow([Path(settings.out, "text")] if settings.out else sorted(Path("runs").glob("*/text")))
-        self.identity = {f"stream.{name}": value for name, value in self._ids.settings.items()}
-        self.sample = self._ids.sample
+            earlier = [Path(settings.out, "text")] if settings.out else sorted(Path("runs").glob("*/text"))
+            self.extraction.follow(earlier, any_dtype=settings.dtype == "auto")
+        self.sample = self.extraction.sample
+
+    @property
+    def site(self) -> Site:
+        return self.model.site
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {f"stream.{name}": value for name, value in self.extraction.settings.items()}
 
     def write(self, run: Path) -> None:
-        self._ids.write(run / "text", (0, 1), overwrite=False)
+        self.extraction.write(run / "text", (0, 1), overwrite=False)
 
     def read(self, run: Path) -> LiveStore:
         store = LiveStore(run / "text", self.model)
-        self._ids.speed_up(stored=store.site)
+        self.extraction.speed_up(stored=store.site)
         return store

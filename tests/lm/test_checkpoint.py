@@ -133,7 +133,7 @@ def test_an_early_block_of_a_deep_model_needs_a_small_part_of_its_memory(tmp_pat
         patch.setattr(capacity, "memory", lambda: 4 * whole // 5)
         torch.testing.assert_close(model.read(TOKENS), hooked(network, "model.layers.2"))
         assert model.network.num_parameters() < whole / 6
-        with pytest.raises(InputError, match=r"of memory.*--dtype bfloat16"):
+        with pytest.raises(InputError, match=r"of memory.*bfloat16.*checked against.*--allow dtype"):
             model.run(TOKENS, logits="last")
     late = model.run(TOKENS, read=[Point(30)]).activations[Point(30)]
     torch.testing.assert_close(late, hooked(network, "model.layers.30"))

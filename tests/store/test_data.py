@@ -146,7 +146,7 @@ def test_a_store_of_the_first_release_says_what_is_masked():
     [
         (40, torch.nan, {"layer": 2}, "weight .*embed.* is not finite"),
         (2, torch.inf, {"layer": 0, "hook": "input"}, "weight .*embed.* is not finite"),
-        (40, 1e8, {"layer": 1, "dtype": "float16"}, "use --dtype bfloat16 or float32"),
+        (40, 1e8, {"layer": 1, "dtype": "float16"}, "use --dtype float32"),
         (40, 1e38, {"layer": 1}, "finite, so read an earlier --layer"),
     ],
 )
