@@ -123,6 +123,8 @@ class Edges:
 def finding_notes(edges: list[Edge]) -> Iterator[str]:
     found = {edge.finding for edge in edges}
     yield from (f"{finding}: {meaning}" for finding, meaning in FINDINGS.items() if finding in found)
+    passes = (test for edge in edges for test in edge.tests.values() if test.verdict == "pass")  # only they show heads
+    yield from dict.fromkeys(test.why_no_heads for test in passes if test.why_no_heads)
     if authors := label_authors(edges):
         yield authors
     if any(set(edge.needs_retest) - {"compare"} for edge in edges):

@@ -96,6 +96,14 @@ def test_failing_edges_show_as_failing_with_all_their_figures():
     assert row(shown, "-0.400")[-1] == "FAIL" and "effect 0.500 (-0.100 to 1.10)" in shown
 
 
+def test_why_there_are_no_heads_is_said_once_wherever_heads_would_be():
+    test = replace(TEST, verdict="pass", heads=[], why_no_heads="No heads are given for block 1.")
+    edges = [replace(edge, verdict="pass", tests={"steer": test}) for edge in LABELLED[:2]]
+    of_one_pair = results.ShowResult(RUN, edges, DIRECTION, features=[], weights={"12:3071": [0.0, 0.5]})
+    for result in (replace(INTERVENED, edges=edges), results.AggregateResult(RUN, edges, DIRECTION), of_one_pair):
+        assert drawn(result).count(test.why_no_heads) == 1
+
+
 def test_a_recipe_ends_on_the_top_labelled_edges_and_the_report():
     shown = drawn(ONE)
     assert shown.index("Explained variance") < shown.index("the top 20 of 60") < shown.index("States")
