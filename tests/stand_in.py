@@ -1,17 +1,18 @@
 """A PyTorch device that computes on the CPU under a GPU's rules, so that the GPU's branches run anywhere.
 
-Its tensors cannot be mixed with the CPU's or read by numpy, autocast lowers its products to bfloat16, and it counts
-operations and waits. It says nothing of CUDA's own kernels, streams or speed. Installing it changes the whole process.
+Its tensors cannot be mixed with the CPU's or read by numpy, autocast lowers its products, and it counts operations,
+waits and lowered products. It says nothing of CUDA's own kernels, streams or speed. Installing it changes the whole
+process.
 """
 
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME = "standin"
-counts = Counter()  # "operations" and "waits"
+counts = Counter()  # "operations", "waits", "lowered" products, and operations that make "float64"
 aten = torch.ops.aten
 
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # these accept the CPU's indices
@@ -54,6 +55,7 @@ def _run(operation, *args, **kwargs):
     given = {id(one.held): one for one in tree_leaves((args, kwargs)) if isinstance(one, OnDevice)}
     plain_args, plain_kwargs = tree_map(lambda one: one.held if isinstance(one, OnDevice) else one, (args, kwargs))
     result = operation(*plain_args, **plain_kwargs)
+    counts["float64"] += not leaves and getattr(result, "dtype", None) == torch.float64
     if leaves or (operation is aten.copy_.default and args[0].is_cpu):
         counts["waits"] += 1
         return result.clone() if id(result) in given else result
@@ -86,9 +88,12 @@ def _check(operation, args, kwargs):
 
 
 def _lowered(operation):
-    def call(*args):
+    def call(*args, **kwargs):
+        counts["lowered"] += 1
+        dtype = torch.get_autocast_dtype(NAME)
         with torch.autocast(NAME, enabled=False):
-            return operation(*(one.bfloat16() if isinstance(one, torch.Tensor) else one for one in args))
+            args = tree_map_only(torch.Tensor, lambda one: one.to(dtype) if one.is_floating_point() else one, args)
+            return operation(*args, **kwargs)
 
     return call
 
@@ -108,7 +113,7 @@ def install():
     rest.fallback(_run, "PrivateUse1")
     rest.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     operations.impl("copy_", lambda *args: _run(aten.copy_.default, *args), "PrivateUse1")
-    for name in ("linear", "matmul"):
+    for name in ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "scaled_dot_product_attention"):
         operations.impl(name, _lowered(getattr(aten, name).default), "AutocastPrivateUse1")
     torch.Tensor.pin_memory = torch.Tensor.clone
     return torch.device(NAME, 0)

@@ -1,6 +1,8 @@
 """The GPU's path against the CPU's. With no CUDA device these tests skip, and the first runs them on a stand-in."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -30,12 +32,15 @@ from tempsae.model.usage import Usage
 from tempsae.runs.folder import Run
 from tempsae.settings.training import TrainSettings
 from tempsae.store.split import split
-from tests import tiny
+from tests import planted_circuit, tiny
+from tests.commands.test_attribute import pairs
 from tests.fit.test_refit import TAU, N, short_sequences, weights_of, with_common_features
 from tests.fit.test_square import planted
 
 STAND_IN = "TEMPSAE_STAND_IN" in os.environ
 SMALL = {"latents": 32, "topk": 4, "tau": 8, "tokens": "40k"}
+
+pytestmark = pytest.mark.usefixtures("quick_collections")
 
 
 @pytest.mark.skipif(STAND_IN, reason="this is the run that it starts")
@@ -59,6 +64,41 @@ def gpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "choose", lambda name: device if name == "cuda" else devices.CPU)
         yield device
+
+
+@pytest.fixture
+def tensor_cores(gpu, monkeypatch):
+    """As a recent GPU has them, and with a limit that lets the check choose bfloat16 in these tiny models."""
+    monkeypatch.setattr("tempsae.lm.precision.TOLERANCE", 0.03)
+    if STAND_IN:
+        monkeypatch.setattr(devices, "fast_precisions", lambda device: ("bfloat16", "tf32") * (device == gpu))
+    if "bfloat16" not in devices.fast_precisions(gpu):
+        pytest.skip("this GPU has no bfloat16")
+
+
+@pytest.fixture
+def counts(gpu):
+    if not STAND_IN:
+        pytest.skip("only the stand-in counts what it does")
+    from tests.stand_in import counts
+
+    counts.clear()
+    return counts
+
+
+@pytest.fixture
+def mps(gpu, counts, monkeypatch):
+    """The stand-in as Apple's GPU: it has only the language model, and no float64."""
+    monkeypatch.setattr(devices, "for_language_model", lambda name: gpu if name == "mps" else devices.CPU)
+    monkeypatch.setattr(devices, "for_results", lambda _: devices.CPU)
+    yield
+    assert counts["operations"] and not counts["float64"]
+
+
+@pytest.fixture(scope="module")
+def circuit_by_cpu(gpu, planted_runs, tmp_path_factory):
+    """Read only, and untested."""
+    return tempsae.circuit(planted_runs[::2], target="2/8", firings=16, out=tmp_path_factory.mktemp("circuit")).path
 
 
 @contextmanager
@@ -201,15 +241,84 @@ def test_the_analyses_match(gpu, text_run, tiny_model, text_file):
         assert max(largest[1]) > 0 and largest[0] == pytest.approx(largest[1], rel=0.01)
 
 
-def test_a_circuit_and_its_heads_match(gpu, planted_runs, tmp_path):
-    found = {}
+def figures_of(edge):
+    return [edge.lag_low, edge.lag_high, edge.weight, edge.effect, edge.heads[0].share, edge.prediction_kl]
+
+
+@pytest.fixture(scope="module")
+def figures_by_cpu(circuit_by_cpu, tmp_path_factory):
+    copy = shutil.copytree(circuit_by_cpu, tmp_path_factory.mktemp("tested") / "circuit")
+    return figures_of(*tempsae.intervene(copy, samples=16).edges)
+
+
+def test_a_circuit_and_its_heads_match(gpu, planted_runs, figures_by_cpu, tmp_path):
+    exactly = {"device": "cuda", "exact": True}
+    path = tempsae.circuit(planted_runs[::2], target="2/8", firings=16, **exactly, out=tmp_path).path
+    (edge,) = tempsae.intervene(path, samples=16, **exactly).edges
+    assert figures_of(edge) == pytest.approx(figures_by_cpu, rel=0.02)
+
+
+@pytest.mark.xfail(reason="the contributions are multiplied out in bfloat16", strict=True)
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_circuit_makes_no_product_in_16_bits(tensor_cores, counts, planted_runs, tmp_path, exact):
+    tempsae.circuit(planted_runs[::2], target="2/8", firings=8, device="cuda", exact=exact, out=tmp_path)
+    assert counts["operations"] and not counts["lowered"]
+
+
+def test_a_circuit_is_tested_in_the_bfloat16_that_the_check_picks(
+    tensor_cores, circuit_by_cpu, figures_by_cpu, tmp_path
+):
+    result = tempsae.intervene(shutil.copytree(circuit_by_cpu, tmp_path / "circuit"), samples=16, device="cuda")
+    assert result.precisions == ["bfloat16"]
+    assert figures_of(*result.edges) == pytest.approx(figures_by_cpu, rel=0.02)
+
+
+def test_attribute_matches_where_its_edges_are_tested_in_bfloat16(tensor_cores, circuit_by_cpu, tmp_path):
+    (path := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs()))
+    found, options = {}, {"pairs": path, "as_written": True, "top": 2}
     for name in ("cpu", "cuda"):
-        path = tempsae.circuit(
-            planted_runs[::2], target="2/8", firings=16, device=name, exact=True, out=tmp_path / name
-        ).path
-        (edge,) = tempsae.intervene(path, samples=16, device=name, exact=True).edges
-        found[name] = [edge.lag_low, edge.lag_high, edge.weight, edge.effect, edge.heads[0].share, edge.prediction_kl]
-    assert found["cuda"] == pytest.approx(found["cpu"], rel=0.02)
+        circuit = shutil.copytree(circuit_by_cpu, tmp_path / name)
+        found[name] = tempsae.attribute(circuit, **options, device=name, out=tmp_path / f"{name}-out")
+    cpu, cuda = ([one.gap, one.features[0].swapped, one.heads[0].swapped, one.edges[0].share] for one in found.values())
+    assert cuda == pytest.approx(cpu, rel=1e-4)  # its own passes were never checked in bfloat16, so they keep float32
+    cpu, cuda = (one.edges[0].corpus for one in found.values())
+    assert cuda.verdict == "pass" and cuda.effect == pytest.approx(cpu.effect, rel=0.02)
+    assert tempsae.intervene(circuit, edge=cuda.key, device="cuda").precisions == ["bfloat16"]
+
+
+@pytest.mark.filterwarnings("ignore:.*made from this text")
+def test_what_was_never_checked_in_16_bits_keeps_to_float32(
+    tensor_cores, counts, text_store, text_run, text_file, tmp_path
+):
+    sae = tempsae.export(text_run, out=tmp_path / "sae").path
+    tempsae.train(text_store, sae=sae, tau=1, device="cuda", out=tmp_path / "encoded")
+    tempsae.probe(text_run, top=2, prompts=10, data=text_file, device="cuda")
+    assert counts["operations"] and not counts["lowered"]
+
+
+def test_a_circuit_is_tested_and_traced_on_apples_gpu(mps, circuit_by_cpu, figures_by_cpu, tmp_path):
+    circuit = shutil.copytree(circuit_by_cpu, tmp_path / "circuit")
+    (edge,) = tempsae.intervene(circuit, samples=16, device="mps").edges
+    assert figures_of(edge) == pytest.approx(figures_by_cpu, rel=1e-3)
+    cpu, apple = (tempsae.trace(circuit, " cat river dog red blue", device=name) for name in ("cpu", "mps"))
+    assert apple.edges[0].heads[0].head == planted_circuit.HEAD
+    figures = [
+        [one.edges[0].contribution, one.predictions[0].probability, *(firing.activation for firing in one.features)]
+        for one in (apple, cpu)
+    ]
+    assert figures[0] == pytest.approx(figures[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["ablate", "patch"])
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_run_is_tested_by_default_as_on_a_cpu(gpu, request, text_run, tmp_path, monkeypatch, device, mode):
+    request.getfixturevalue("mps" if device == "mps" else "tensor_cores")
+    a, b = np.argsort(-tempsae.load(text_run).relations.count)[:2]
+    options = {"mode": mode, "edge": f"{a}:{b}:1-2", "samples": 8}
+    found = tempsae.intervene(shutil.copytree(text_run, tmp_path / "copy"), device=device, **options)
+    assert found.precisions == ["bfloat16" if device == "cuda" else "float32"]
+    (cpu,) = tempsae.intervene(text_run, **options).edges
+    assert found.edges[0].effect == pytest.approx(cpu.effect, abs=2e-3)
 
 
 @pytest.mark.parametrize("mode", ["steer", "ablate", "patch"])
