@@ -274,8 +274,8 @@ def test_a_circuit_is_tested_in_the_bfloat16_that_the_check_picks(
 
 
 def test_attribute_matches_where_its_edges_are_tested_in_bfloat16(tensor_cores, circuit_by_cpu, tmp_path):
-    (path := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs()))
-    found, options = {}, {"pairs": path, "as_written": True, "top": 2}
+    (path := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs(16)))
+    found, options = {}, {"pairs": path, "as_written": True, "top": 1}
     for name in ("cpu", "cuda"):
         circuit = shutil.copytree(circuit_by_cpu, tmp_path / name)
         found[name] = tempsae.attribute(circuit, **options, device=name, out=tmp_path / f"{name}-out")

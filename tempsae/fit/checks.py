@@ -13,8 +13,8 @@ from tempsae.fit.joint.plan import Plan
 from tempsae.fit.refit import moments
 from tempsae.runs.folder import CHECKPOINT
 from tempsae.saes.description import mismatch
-from tempsae.store.from_text import Stream
 from tempsae.store.split import first_tokens
+from tempsae.store.stream import Stream
 
 LEAST_EXPLAINED = 0.5  # of the variance, by a pretrained SAE
 _SAMPLE_TOKENS = 8192

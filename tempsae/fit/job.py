@@ -17,9 +17,9 @@ from tempsae.model.dictionary import Dictionary
 from tempsae.saes import pretrained
 from tempsae.settings.training import STREAM_OPTIONS, TrainSettings
 from tempsae.store.dtype import settle_dtype
-from tempsae.store.from_text import Stream
 from tempsae.store.reader import Store
 from tempsae.store.split import Split, first_tokens, split
+from tempsae.store.stream import Stream
 
 _DENSE_ENTRIES = 100_000_000  # the most dense code values that a run keeps from each side of the split
 

@@ -23,8 +23,8 @@ from tempsae.model.relations import Relations
 from tempsae.model.usage import Usage
 from tempsae.runs.folder import CHECKPOINT, GROUPS, finish_run
 from tempsae.sequences.codes import CodeFiles
-from tempsae.store.from_text import Stream
 from tempsae.store.split import first_tokens
+from tempsae.store.stream import Stream
 
 
 @dataclass(frozen=True)
