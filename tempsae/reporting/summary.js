@@ -32,6 +32,12 @@ function whatWasFound() {
   return leadIn("Found.", kinds, testsInWords(), delayed < count && "No test here shows a cause in M.");
 }
 
+/** Beside the strongest baseline that the run has. */
+function predictionInWords({ r2, r2_baselines, r2_own_past }) {
+  const baseline = r2_baselines != null ? "the previous token and each feature's own past predict" : "each feature's own past predicts";
+  return `Delayed edges, refitted without M, predict ${percent(r2)} of the features' variance, where ${baseline} ${percent(r2_baselines ?? r2_own_past)}. `;
+}
+
 function whatItExplains() {
   const more = viewLink("evaluation", "How far to trust it");
   if (CIRCUIT) return leadIn("Explained.", DATA.context ? contextInWords(DATA.context) : targetsInWords(), " ", more);
@@ -40,7 +46,7 @@ function whatItExplains() {
   return leadIn(
     "Explained.",
     variance != null && `The features keep ${share(variance)} of the activations' variance, on held-out text. `,
-    scores ? `All the run's delayed edges together predict ${percent(scores.r2)} of the features' variance, and a feature's own past alone predicts ${percent(scores.r2_own_past)}. ` : "What the edges predict has not been scored. ",
+    scores ? predictionInWords(scores) : "What the edges predict has not been scored. ",
     more,
   );
 }
