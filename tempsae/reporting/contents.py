@@ -67,7 +67,7 @@ def contents(graph: Graph, name: str, chosen: str | None) -> dict[str, Any]:
 def _title(run: Run, name: str) -> str:
     if run.site is None:
         return f"How the features of {name} connect"
-    *earlier, last = [str(block.site.layer) for block in run.manifest.blocks] or [str(run.site.layer)]
+    *earlier, last = [str(block.site.layer) for block in run.blocks.values() if block.site]
     where = f"across blocks {', '.join(earlier)} and {last}" if earlier else f"at block {last}"
     return f"How the features of {Path(run.site.model).name} connect {where}"
 
