@@ -1,4 +1,4 @@
-"""The recipe `circuit`, and the weights of all of a block's targets beside one pass for each firing."""
+"""The recipe `circuit`, and the weights of a block's default targets beside one pass for each firing."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,10 +11,11 @@ from benchmarks.findings import Row
 from benchmarks.measuring import Meter, clock
 from tempsae.circuits.contributions import contributions_plain
 from tempsae.circuits.firings import Firings, draw, strengths
-from tempsae.circuits.weighing import LEAST_FIRINGS, pieces, weigh
+from tempsae.circuits.weighing import pieces, weigh
 from tempsae.graph.circuit_tables import CircuitTables
 from tempsae.lm.language_model import LanguageModel
 from tempsae.runs.folder import Run
+from tempsae.settings.common import SEED
 
 _TWIN_TARGETS = 8
 
@@ -30,8 +31,11 @@ def measure(runs: Sequence[Path], folder: Path, device: torch.device) -> Iterato
     early, late = map(Run, runs)
     source, target = early.block(None, device), late.block(None, device)
     model, codes = LanguageModel(target.site, device).loaded(), late.training_codes
-    drawn = draw(codes, strengths(codes, codes.n), np.arange(codes.n), 32, 0)
-    targets = np.flatnonzero(np.bincount(drawn.table["feature"]) >= LEAST_FIRINGS)
+    drawn = draw(codes, strengths(codes, codes.n), np.arange(codes.n), 32, SEED)
+    with Meter(str(device)) as meter:
+        made = Run(tempsae.circuit(runs, device=str(device), out=folder / "two-blocks").path)
+    yield meter.row("tempsae circuit, at two blocks", int(made.circuit.tables.targets["firings"].sum()))
+    targets = made.circuit.tables.targets["target"]
     drawn, few = drawn.of(targets), drawn.of(np.random.default_rng(0).choice(targets, _TWIN_TARGETS))
 
     with Meter(str(device)) as meter:

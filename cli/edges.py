@@ -15,7 +15,7 @@ from tempsae.graph.edge import CARRIED, FINDINGS, MODES, WRITTEN
 from tempsae.reporting.spelling import label_authors
 from tempsae.results import AggregateResult, Edge
 
-from .evidence import counterpart_lines, evidence_lines, test_lines
+from .evidence import counterpart_lines, evidence_lines, millinats, test_lines, through_lines
 from .passages import SOURCE, TARGET, passage
 from .terminal import figure, text
 
@@ -24,10 +24,18 @@ Detail = Literal["example", "evidence", "test", "counterparts"] | None
 _TITLES = {"delayed": "Delayed edges (aggB)", "instantaneous": "Instantaneous edges (M)"}
 _CIRCUIT_TITLES = {"delayed": "Edges across tokens", "instantaneous": "Edges at one token"}
 _FIGURES = ("weight", "strength", "support", "lift", "overlap")
-_SPARED_FIRST = ("weight", "overlap", "support", "strength", "lift")  # when labels would have too little room
+_SPARED_FIRST = (
+    "weight",
+    "overlap",
+    "support",
+    "strength",
+    "lift",
+    "measured",
+)  # when labels would have too little room
 _LEAST_FEATURE_WIDTH = 18
 _LEAST_IN_SUMMARY = 23  # a table cut to its top rows is there for the labels
 _INDENT = 6
+_RAISED_WIDTH = 14
 _MOST_ROWS = 200  # of each kind. --json and the exports have them all.
 _VERDICTS = {"pass": Text("pass", "green"), "fail": Text("FAIL", "bold red"), "inconclusive": Text("unclear", "yellow")}
 
@@ -45,14 +53,27 @@ class Edges:
             found = [edge for edge in self.result.edges if edge.kind == kind]
             if in_circuit and not found:
                 continue
-            edges = found[: self.limit or _MOST_ROWS]
+            edges = self._by_family(found)[: self.limit or _MOST_ROWS]
             share = f"the top {len(edges)} of {len(found)}" if len(edges) < len(found) else len(edges) or "none"
+            if self.limit and any(edge.family for edge in edges):
+                share = f"the best of each of the top {len(edges)} families, among {len(found)} edges"
             yield Text()
             yield Text(f"{title}: {share}", "bold")
             if edges:
                 yield from self._rows(edges, console, options)
                 for note in self._notes(edges):
                     yield text(note, "dim")
+
+    def _by_family(self, edges: list[Edge]) -> list[Edge]:
+        """A family's edges follow its best one. A table that is cut to its top rows has only that one."""
+        if not any(edge.family for edge in edges):
+            return edges
+        families = [self._family(edge) for edge in edges if self._family(edge)[0] is edge]
+        families.sort(key=lambda family: -sum(edge.worth or 0 for edge in family))
+        return [edge for family in families for edge in family[: 1 if self.limit else None]]
+
+    def _family(self, edge: Edge) -> list[Edge]:
+        return [other for other in self.result.edges if other.family == edge.family] if edge.family else [edge]
 
     def _rows(self, edges: list[Edge], console: Console, options: ConsoleOptions) -> RenderResult:
         # A table's cell cannot span columns, so the lines below each row are put in after it is drawn.
@@ -76,6 +97,8 @@ class Edges:
         for name in _SPARED_FIRST:
             if labelled and feature_width() < (_LEAST_IN_SUMMARY if self.limit else _LEAST_FEATURE_WIDTH):
                 figures.pop(name, None)
+        if labelled and "raises" in figures and feature_width() < _LEAST_IN_SUMMARY:
+            del figures["finding"]  # in a tested circuit, the verdict says the same
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0 if labelled else (0, 1), pad_edge=False)
         for name in ("source", "target"):
             table.add_column(name, no_wrap=True, max_width=max(feature_width(), 6))
@@ -97,12 +120,16 @@ class Edges:
         return Text.assemble((f"{number:>{digits}}", "dim"), (mark, "yellow"), text(label, colour))
 
     def _below(self, edge: Edge, width: int, coloured: bool) -> Iterator[Text]:
+        if len(family := self._family(edge)) > 1 and family[0] is edge:
+            worth = millinats(sum(one.worth or 0 for one in family))
+            yield text(f"the best of a family of {len(family)}, worth {worth} in all", "dim")
         if self.detail == "evidence":
             yield from evidence_lines(edge)
         elif self.detail == "counterparts":
             yield from counterpart_lines(edge)
         elif self.detail == "test" and edge.verdict:
             yield from test_lines(edge, width, coloured)
+            yield from through_lines(edge)
         elif self.detail == "example" and edge.examples:
             example = edge.examples[0]
             remark = Text(" (below the threshold)" if example.below_threshold else "", "yellow")
@@ -112,6 +139,8 @@ class Edges:
         yield from finding_notes(edges)
         if any(edge.source_name in self.faint or edge.target_name in self.faint for edge in edges):
             yield "* never passed the threshold, so its passages come from weaker activations."
+        if any(edge.worth is not None for edge in edges):
+            yield "worth: the predicted effect on the prediction, through the target, in millinats a token."
         if any(edge.beyond_token for edge in edges):
             yield "+ still predicts once the source's token is known."
         if self.detail != "evidence" and any(edge.doubts for edge in edges):
@@ -145,6 +174,8 @@ def _figures(edges: list[Edge]) -> dict[str, list[Text]]:
     in_circuit = edges[0].source_layer is not None
     if in_circuit:
         columns["share"] = [Text(_percent(edge.share)) for edge in edges]
+    if any(edge.worth is not None for edge in edges):
+        columns["worth"] = [Text(millinats(edge.worth)) for edge in edges]
     if in_circuit and any(edge.tests for edge in edges):
         columns["measured"] = [Text(_percent(edge.effect_share)) for edge in edges]
     for name in ("weight",) if in_circuit else _FIGURES:
@@ -161,6 +192,8 @@ def _figures(edges: list[Edge]) -> dict[str, list[Text]]:
             columns[mode] = [_verdict(edge, mode) for edge in edges]
     if any(edge.heads for edge in edges):
         columns["head"] = list(map(_top_head, edges))
+    if any(edge.through_predicts for edge in edges):
+        columns["raises"] = list(map(_raised, edges))
     for name in dict.fromkeys(name for edge in edges for name in edge.extra):
         values = (edge.extra.get(name) for edge in edges)
         columns[name] = [text(figure(value) if isinstance(value, float | None) else value) for value in values]
@@ -174,6 +207,14 @@ def _percent(share: float | None) -> str:
 def _top_head(edge: Edge) -> Text:
     """Only of an edge that passes, since a share of no effect means nothing."""
     return Text(f"{edge.heads[0].layer}.{edge.heads[0].head}" if edge.heads and edge.verdict == "pass" else "")
+
+
+def _raised(edge: Edge) -> Text:
+    found = text(
+        " ".join(token.strip(" ") or token for token in edge.through_predicts or ()) * (edge.verdict == "pass")
+    )
+    found.truncate(_RAISED_WIDTH, overflow="ellipsis")
+    return found
 
 
 def _finding(edge: Edge) -> Text:

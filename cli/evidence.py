@@ -76,6 +76,20 @@ def test_lines(test: CausalTest, width: int, coloured: bool) -> Iterator[Text]:
         yield label + passage(example, width - label.cell_len, coloured)
 
 
+def through_lines(edge: Edge) -> Iterator[Text]:
+    if edge.through_kl is not None:
+        low, kl, high = (millinats(one) for one in (edge.through_kl_low, edge.through_kl, edge.through_kl_high))
+        raised = "".join(f" «{token}»" for token in edge.through_predicts or ())
+        moves = f"through its target alone, it moves the prediction by {kl} ({low} to {high}) millinats a token of text"
+        yield text(f"{moves}, and raises{raised}" if raised else moves, "dim")
+    elif edge.through_predicts is not None:
+        yield text("through its target: not enough evidence. Add held-out text with `circuit --data`", "dim")
+
+
+def millinats(nats: float | None) -> str:
+    return "-" if nats is None else f"{1000 * nats:.2g}" if nats < 0.01 else f"{1000 * nats:.0f}"
+
+
 def _outcome(test: CausalTest) -> Iterator[str]:
     if test.effect is not None:
         interval = f"{figure(test.effect_low)} to {figure(test.effect_high)}"

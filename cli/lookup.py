@@ -14,12 +14,13 @@ from tempsae.graph.keys import node_name
 from tempsae.results import ShowResult
 
 from .edges import Edges, edge_table, finding_notes
-from .evidence import evidence_lines, test_lines
+from .evidence import evidence_lines, test_lines, through_lines
 from .passages import SOURCE, passage
 from .terminal import facts, figure, text
 
 _BRIEF = 3  # features shown in full; with more, each gets one passage and only its edges out
 _BAR = 30
+_NOT_WEIGHED = "not weighed. `tempsae circuit RUNS --target {} --out THIS_CIRCUIT` adds them"
 
 
 class Shown:
@@ -38,6 +39,7 @@ class Shown:
                     yield text(through, "dim") + text(relay.label or "", SOURCE)
                 for mode, test in edge.tests.items():
                     yield from (text(f"{mode}: {edge.standing(mode)}", "bold"), *test_lines(test, width, coloured))
+                yield from through_lines(edge)
                 yield from (Text("  ") + passage(example, width, coloured) for example in edge.examples)
             bars = _bars(weights, result.responses.get(pair), "0" if "/" in pair else "M")
             yield from (Text(), text(f"Weight of {pair} by lag", "bold"), bars)
@@ -58,6 +60,7 @@ def _feature(card: FeatureCard, edges: list[Edge], brief: bool, width: int, colo
             ("Explanation", card.explanation and _explanation(card)),
             ("Fired", f"{card.fired:,} times in training"),
             ("Fires on", "  ".join(f"«{token}» {count:,}" for token, count in card.top_tokens[:6]) or None),
+            ("Sources", _NOT_WEIGHED.format(name) if card.weighed is False else None),
             ("Unexplained", ", ".join(f"{rest:.0%} from block {at}" for at, rest in card.unexplained.items()) or None),
             *((f"In {one.run}", _partner(one)) for one in card.partners),
             ("Promotes", "  ".join(f"«{token}»" for token in card.promotes) or None),

@@ -14,6 +14,7 @@ train:
   refit: false
 circuit:
   firings: 24
+  context_tokens: 4k
 aggregate:
   min_lag: 2
   top: 40

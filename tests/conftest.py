@@ -98,7 +98,7 @@ def planted_runs(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tested_circuit(planted_runs, tmp_path_factory):
     """Read only: their circuit, with every edge selected, labelled and tested."""
-    path = tempsae.circuit(planted_runs, out=tmp_path_factory.mktemp("circuit")).path
+    path = tempsae.circuit(planted_runs, all=True, context_tokens=512, out=tmp_path_factory.mktemp("circuit")).path
     tempsae.aggregate(path, min_lag=0)
     tempsae.probe(path, threshold=0.5)
     tempsae.intervene(path)

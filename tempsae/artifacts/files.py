@@ -19,6 +19,7 @@ import xxhash
 from tempsae.base.errors import InputError, TempsaeError
 
 PARTIAL_SUFFIX = ".tempsae-partial"
+SEAL = "checksum"  # the array in which a file holds its own
 _ABANDONED_AFTER = 6 * 3600  # seconds in which nothing was added to a partial file
 
 T = TypeVar("T")
@@ -160,6 +161,26 @@ def read_arrays(path: Path, checksum: Checksum | None = None) -> dict[str, np.nd
         return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
         raise damaged(path, f"it is not a safetensors file ({error})") from error
+
+
+def write_sealed(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """With its own checksum, for unfinished work, which no manifest records."""
+    write_arrays(path, {**arrays, SEAL: _seal(arrays)})
+
+
+def read_sealed(path: Path) -> dict[str, np.ndarray]:
+    arrays = read_arrays(path)
+    if not np.array_equal(arrays.pop(SEAL, ()), _seal(arrays)):
+        raise damaged(path, "its content differs from its checksum")
+    return arrays
+
+
+def _seal(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    digest = xxhash.xxh3_128()
+    for name in sorted(arrays):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(arrays[name]).ravel().view(np.uint8).data)
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 def read_named(path: Path, *names: str) -> list[np.ndarray]:

@@ -58,7 +58,7 @@ RUN = Kind(
     "run",
     "train",
     r"(dictionary|relations|checkpoint|groups|truth|estimate|codes/(training|held-out)-\d+)\.safetensors"
-    r"|(circuit|dictionary-\d+|weights-\d+-\d+)\.safetensors"
+    r"|(circuit|worth|dictionary-\d+|weights-\d+-\d+)\.safetensors"
     rf"|(tokenizer|synth|recipe|wandb)\.json|log\.jsonl|synth\.png|text/(store\.json|{_STORE_FILES})"
     r"|(evidence|features|work)/[\w-]+\.(json|damaged|safetensors)"
     r"|(format-1/)?(selections/[^/]+/)?((selection|edges|features|probe|eval|intervene(-[\w-]+)?)\.json"

@@ -63,6 +63,9 @@ class Experiment:
         known = table.made_with(self._settings)
         return [files.as_record(known[key], Estimate, self.graph.run.path / "work") for key in keys]
 
+    def follow_up(self, links: Sequence[Link], listed: bool) -> dict[str, Any]:
+        return self.method.follow_up(self.graph, links, self._settings, listed)
+
     def precisions(self, links: Sequence[Link]) -> list[str]:
         """Those in which the model's products were made when these edges were measured."""
         known = self.graph.table(self.mode, "work").made_with(self._settings)

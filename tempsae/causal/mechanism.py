@@ -21,7 +21,7 @@ CASES = 6  # trials of an edge, for its prediction
 _FOR_HEADS = 4  # of those
 LEAST_CHANGE = 0.05  # of the target, without which a trial has no effect to share out among heads
 MOST_TOKENS = 5
-_LEAST_GAIN = 1e-3  # of probability
+LEAST_GAIN = 1e-3  # of probability, without which no token is said to be raised
 _CANDIDATES = 400  # tokens whose probability a trial changes most
 
 Shown = tuple[Case, np.ndarray]  # a trial, and the positions that lie within the edge's lags
@@ -82,7 +82,7 @@ def moved(prediction: Effect) -> tuple[float, dict[int, float]]:
 def _summary(divergences: list[float], gains: Counter[int]) -> Prediction:
     if not divergences:
         return Prediction(None, [])
-    raised = [token for token, gain in gains.most_common(MOST_TOKENS) if gain >= _LEAST_GAIN * len(divergences)]
+    raised = [token for token, gain in gains.most_common(MOST_TOKENS) if gain >= LEAST_GAIN * len(divergences)]
     return Prediction(max(0.0, float(np.mean(divergences))), raised)
 
 

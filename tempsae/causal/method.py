@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tempsae.graph.keys import Link
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.vocabulary import Vocabulary
 from tempsae.runs.folder import Run
+from tempsae.runs.graph import Graph
 
 _DRIFT = 0.2  # of a stored activation. Rounding to 16 bits stays well under it.
 
@@ -39,6 +41,10 @@ class Method(ABC):
     @abstractmethod
     def measure(self, links: Sequence[Link]) -> list[Estimate]:
         """What is found for one edge depends on no other."""
+
+    def follow_up(self, graph: Graph, links: Sequence[Link], settings: dict[str, Any], listed: bool) -> dict[str, Any]:
+        """Save any further evidence about tested edges. If they are a `listed` selection, return its figures."""
+        return {}
 
     @cached_property
     def engine(self) -> Engine:

@@ -61,7 +61,7 @@ class Ablation(Method):
         drawn = draw_repeatedly(self.run.held_out_codes, strength, targets, self.samples, self.seed)
         by_blocks = defaultdict(list)
         for link in links:
-            by_blocks[self._end(link.source)[0].layer, self._end(link.target)[0].layer].append(link)
+            by_blocks[self.end(link.source)[0].layer, self.end(link.target)[0].layer].append(link)
         found: dict[Key, Estimate] = {}
         for own in by_blocks.values():
             found |= dict(zip((link.key for link in own), self._between_two_blocks(own, drawn), strict=True))
@@ -74,26 +74,27 @@ class Ablation(Method):
         by_arm = iter(np.c_[values[:, 0, CLEAN], values[:, :, EDITED]])
         tried = [[(trial, next(by_arm)) for trial in own] for own in each]
 
-        (source, _), (target, _) = self._end(links[0].source), self._end(links[0].target)
+        (source, _), (target, _) = self.end(links[0].source), self.end(links[0].target)
         shown = [self._shown(edge, link, own) for edge, (link, own) in enumerate(zip(links, tried, strict=True))]
         heads = Heads(self.engine, source.site.point, target.site.point)
-        slopes = target.slopes([self._end(link.target)[1] for link in links])
+        slopes = target.slopes([self.end(link.target)[1] for link in links])
         return with_mechanisms(self, list(map(self._estimate, tried)), shown, heads, slopes)
 
     @cached_property
-    def _blocks(self) -> dict[int | None, Block]:
+    def blocks(self) -> dict[int | None, Block]:
         return {layer: self.run.block(layer, self.model.device) for layer in self.run.blocks}
 
     @cached_property
     def _codes(self) -> sparse.csr_array:
         return sparse.vstack([codes.z for codes in self.run.held_out_codes], format="csr")
 
-    def _end(self, node: int) -> tuple[Block, int]:
+    def end(self, node: int) -> tuple[Block, int]:
+        """Its block, and its id there."""
         layer, feature = self.run.nodes.place(node)
-        return self._blocks[layer], feature
+        return self.blocks[layer], feature
 
     def _trials(self, link: Link, firings: Firings) -> list[_Trial]:
-        (block, source), (later, target) = self._end(link.source), self._end(link.target)
+        (block, source), (later, target) = self.end(link.source), self.end(link.target)
         nodes = slice(link.source - source, link.source - source + block.dictionary.features)
         if not len(live := np.setdiff1d(np.flatnonzero(self.run.count[nodes]), [source])):
             raise InputError(
@@ -122,7 +123,7 @@ class Ablation(Method):
         shown = []
         for trial, target in tried:
             if trial.source.any():
-                edit, end = to_usual(*self._end(link.source), trial.firings), np.array([trial.at])
+                edit, end = to_usual(*self.end(link.source), trial.firings), np.array([trial.at])
                 changed = abs(target[CLEAN] - target[EDITED]) > LEAST_CHANGE * target[CLEAN]
                 shown.append((Case(edge, trial.sequence, edit, end if changed else end[:0]), end))
         return shown[:CASES]

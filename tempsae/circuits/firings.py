@@ -118,12 +118,6 @@ def draw_repeatedly(
     return replace(draws[0], table=rows[place < count])
 
 
-def every_firing(sequence: Codes) -> Firings:
-    feature, position = sequence.z.T.toarray().nonzero()
-    rows = table(_FIRING, feature, 0, 0, len(sequence), position, sequence.z.toarray()[position, feature], 0, 0)
-    return Firings(rows, sequence.tokens, np.zeros(1, np.uint64))
-
-
 def turns(document: np.ndarray, seed: int) -> np.ndarray:
     """A random number above 0 for each token, which depends only on its document and the seed."""
     documents, index = np.unique(document, return_inverse=True)

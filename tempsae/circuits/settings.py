@@ -17,9 +17,14 @@ class CircuitSettings(TextOptions, ModelOptions):
     runs: Annotated[common.Locations, About("Runs at two or more blocks of one model, or -.", incidental=True)]
     _: KW_ONLY
     firings: Annotated[int, About("Documents in which each target's sources are weighed.", least=8, most=10_000)] = 32
+    all: Annotated[bool, About("Weigh every target, and not only those that hold most of the use of context.")] = False
     target: Annotated[
-        Sequence[str], About("Find the sources of only this feature, given as LAYER/ID. May be repeated.")
+        Sequence[str],
+        About("Weigh just this feature, LAYER/ID, or add it to the circuit that --out names. May be repeated."),
     ] = ()
+    context_tokens: Annotated[
+        int, About("Held-out tokens on which the gain from context is measured.", least=256, incidental=True)
+    ] = 8192
     tokens: Annotated[int, About("The most tokens of --data to hold out beside the runs' own.", least=1)] = 1_000_000
     seed: common.Seed = common.SEED
     exact: common.Exact = False
@@ -29,6 +34,8 @@ class CircuitSettings(TextOptions, ModelOptions):
     def check(self) -> None:
         if not self.data:
             self.refuse_changed((*decisive(TextOptions), "tokens"), "without --data")
+        if self.all:
+            self.refuse_changed(("target",), "beside --all")
         self.targets()
 
     def targets(self) -> list[tuple[int, int]]:

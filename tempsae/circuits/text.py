@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from tempsae.base.chunks import chunked
 from tempsae.base.errors import InputError
 from tempsae.circuits.firings import turns
-from tempsae.lm.sequences import Tokens
+from tempsae.lm.language_model import LanguageModel
+from tempsae.lm.sequences import Tokens, tokenise
 from tempsae.runs.folder import Run
 from tempsae.runs.repeats import PASSAGE, repeated
 from tempsae.sequences.codes import Codes
+from tempsae.text.sources import Text
 
 SAMPLE_TOKENS = 250_000  # of training text, from which features are labelled
 
@@ -57,7 +61,16 @@ def sample(run: Run, seed: int) -> Codes:
     return codes.take(np.flatnonzero(turn <= np.sort(turn)[:SAMPLE_TOKENS][-1]))
 
 
-def of_sequences(sequences: Sequence[Tokens]) -> Codes:
+def further(runs: Sequence[Run], data: Text, model: LanguageModel, tokens: int) -> Candidate:
+    """About this many tokens of --data, from beyond what the runs read of it."""
+    read = max((run.manifest.documents for run in runs if run.manifest.data == data.identity), default=0)
+    unread = dropwhile(lambda one: one.document < read, tokenise(data.documents(), model.tokenizer, model.site))
+    if not (first := next(chunked(unread, lambda one: len(one.ids), tokens), None)):
+        raise InputError("--data has no text beyond what the runs read. Give other text, or leave it out.")
+    return Candidate(_of_sequences(first), data.identity)
+
+
+def _of_sequences(sequences: Sequence[Tokens]) -> Codes:
     tokens = np.concatenate([one.ids for one in sequences])
     position = np.concatenate([np.arange(len(one.ids), dtype=np.int32) for one in sequences])
     document = np.array([one.document for one in sequences], np.int32).repeat([len(one.ids) for one in sequences])

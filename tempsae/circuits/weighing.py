@@ -26,13 +26,12 @@ def weigh(
 ) -> CircuitTables:
     """For every feature in `firings`. What is found for one does not depend on the others."""
     found = method(model, sources, target, firings, advance)
-    features, first, counts = np.unique(firings.table["feature"], return_index=True, return_counts=True)
-    levels = np.add.reduceat(firings.table["activation"], first) / counts
+    features, first = np.unique(firings.table["feature"], return_index=True)
     parts = []
-    for feature, count, level in zip(features.tolist(), counts.tolist(), levels.tolist(), strict=True):
+    for feature, activations in zip(features.tolist(), np.split(firings.table["activation"], first[1:]), strict=True):
         for source in sources:
-            edges, by_lag = edges_of(found.pop((source.layer, feature)), source, (target.layer, feature), level)
-            figures = (count, level, firings.spread(feature), 1 - edges["share"].sum())
+            edges, by_lag = edges_of(found[source.layer, feature], source, (target.layer, feature), activations)
+            figures = (len(activations), activations.mean(), firings.spread(feature), 1 - edges["share"].sum())
             parts.append(CircuitTables(edges, by_lag, table(TARGET, target.layer, feature, source.layer, *figures)))
     return CircuitTables.joined(parts)
 
@@ -45,7 +44,7 @@ def pieces(firings: Firings, sources: Sequence[Block], most: int | None = None) 
     features, first = np.unique(firings.table["feature"], return_index=True)
     lengths = firings.table["position"] + 1
     tokens, lags = np.add.reduceat(lengths, first), np.maximum.reduceat(lengths, first)
-    size = sum(6 * source.active * tokens + 4 * source.site.width * lags for source in sources)
+    size = sum(8 * source.active * tokens + 4 * source.site.width * lags for source in sources)
     size = np.maximum(size, PIECE_BYTES / (most or np.inf))
     order = np.argsort(np.maximum.reduceat(firings.table["turn"], first), kind="stable")
     for chosen in chunked(order, lambda index: size[index], PIECE_BYTES):

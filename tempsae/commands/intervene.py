@@ -80,13 +80,20 @@ class InterveneResult(AggregateResult):
     inconclusive: int
     least_effect: float
     precisions: list[str] = field(default_factory=list)  # of the model's products
+    # In a circuit, shares of the gain from context: that these edges' targets give back, and that the edges do.
+    listed_targets: float | None = None
+    listed_edges: float | None = None
 
     def summary(self) -> str:
         rate = "an error rate of {:g} over all of them" if self.mode == "steer" else "a false discovery rate of {:g}"
+        shares = ""
+        if self.listed_edges is not None:
+            shares = f"; they account for {self.listed_edges:.0%} of the gain from context"
+            shares += f", and their targets for {self.listed_targets:.0%}"
         return (
             f"{self.passed} of {self.tested} edges pass {self.mode} by over {100 * self.least_effect:g}% "
             f"(fail: {self.failed}, inconclusive: {self.inconclusive}), from up to {self.samples} samples each "
-            f"and at {rate.format(self.error_rate)}"
+            f"and at {rate.format(self.error_rate)}{shares}"
         )
 
 
@@ -121,6 +128,7 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
         links = selection.selected(graph, settings.name, settings.top)
 
     tests = experiment.test(list(filter(run.weights.is_testable, links)), settings.error_rate, settings.least_effect)
+    figures = experiment.follow_up(links, listed=not settings.edge)
     edges = graph.edges(links)
     for edge in edges:
         if mode in edge.tests:
@@ -139,4 +147,5 @@ def intervene(settings: InterveneSettings) -> InterveneResult:
         samples=settings.samples,
         mode=mode,
         precisions=experiment.precisions(links),
+        **figures,
     )

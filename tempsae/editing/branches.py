@@ -118,10 +118,12 @@ class Branches:
         stream = min(point.stream_before for point in points)
         if pack.position is None or stream.layer < 0 or not self._model.tracer().can_resume(stream.layer, last):
             return None
-        trunks = Pack([], pack.origins, pack.tokens[:, : int(pack.position.max()) + 1])
-        hidden = self.run(trunks, [stream], wanted=np.arange(trunks.tokens.numel())).activations[stream]
-        rows = torch.arange(len(hidden), device=hidden.device)[:, None]
-        return stream.layer, hidden[rows, devices.send(pack.position, hidden.device)]
+        ids = pack.tokens.where(pack.start == 0, 0)[:, : int(pack.position.max()) + 1]
+        ids, rows = ids.unique(dim=0, return_inverse=True)  # several rows may have one trunk
+        hidden = self.run(Pack([], pack.origins, ids), [stream], wanted=np.arange(ids.numel())).activations[stream]
+        return stream.layer, hidden[
+            devices.send(rows[:, None], hidden.device), devices.send(pack.position, hidden.device)
+        ]
 
     def _can_cut_short(self, last: int) -> bool:
         """Whether `shortcuts` change nothing. A GPU would have to wait to learn which rows they choose."""

@@ -34,6 +34,8 @@ def choose(graph: Graph, options: SelectionOptions, device: torch.device = devic
         raise InputError("--min-lag 0 is for a circuit. A run at one block always lists its edges at one token.")
     for name in (*options.source, *options.target):
         run.nodes.number(name)
+    for remedy in filter(None, (graph.not_weighed(run.nodes.number(name)) for name in options.target)):
+        progress.warn(remedy)
     for doubt in graph.doubts:
         progress.warn(doubt)
     if pairs := options.pairs():
@@ -145,7 +147,6 @@ def _training(run: Run, options: SelectionOptions, device: torch.device) -> choo
         np.concatenate([one.weights["W_dec"].norm(dim=1).numpy() for one in run.dictionaries.values()]),
         Vocabulary(run.path, run.site).spelled if run.site else None,
         device,
-        run.training_codes,
     )
 
 

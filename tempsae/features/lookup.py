@@ -60,9 +60,10 @@ def named_edges(graph: Graph, pairs: Sequence[Pair], name: str | None) -> list[E
                 if graph.nodes.key_name(link.key) not in saved:
                     rows[link.key] = rows.get(link.key, {}) | row
     edges = graph.edges(links, [rows.get(link.key, {}) for link in links])
-    for edge in edges:
+    for link, edge in zip(links, edges, strict=True):
         if not edge.weighed:
-            progress.note(f"The run did not weigh {edge.key}, so its having no weight says nothing.")
+            remedy = graph.not_weighed(link.target) or ""
+            progress.note(f"The run did not weigh {edge.key}, so its having no weight says nothing. {remedy}".strip())
         elif not edge.weight:
             progress.note(f"The run gives {edge.key} no weight at those lags.")
     return edges

@@ -33,7 +33,6 @@ class Training:
     lengths: np.ndarray  # [n] of the decoder rows
     piece: Callable[[int], str] | None  # a token's text
     device: torch.device
-    whole: CodeFiles  # with no passage marked as repeated
 
 
 def by_weight(relations: Relations, options: SelectionOptions) -> list[Link]:

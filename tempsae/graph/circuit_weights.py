@@ -1,12 +1,13 @@
 """A circuit's weights: from the features of earlier blocks to those of later ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tempsae.base import progress
 from tempsae.base.errors import InputError
 from tempsae.graph.circuit_tables import CircuitTables
 from tempsae.graph.keys import Key, Link, Nodes
@@ -26,12 +27,10 @@ class CircuitWeights(Weights):
     least_lag = 0
     remedy = "Try more --firings."
 
-    def __init__(
-        self, tables: CircuitTables, nodes: Nodes, tau: int, strength: np.ndarray, count: np.ndarray, documents: int
-    ) -> None:
-        self.count, self.documents = count, documents  # each node's firings in training, and the held-out documents
+    def __init__(self, tables: CircuitTables, nodes: Nodes, tau: int, by_node: Mapping[str, np.ndarray]) -> None:
         self.tables, self.nodes, self.n, self.tau = tables, nodes, len(nodes), tau
-        self.strength = strength  # each node's, by which its firings are drawn
+        self.strength = by_node["strength"]  # by which a node's firings are drawn
+        self._count, self._worth = by_node["count"], by_node.get("worth")
         by_lag, edges = tables.by_lag, tables.edges
         self.entries = Entries(*self._ends(by_lag), by_lag["lag"].astype(np.int64), by_lag["weight"])
         self.keys = np.stack([*self._ends(edges), edges["lag_low"], edges["lag_high"]], axis=1)  # of `tables.edges`
@@ -51,6 +50,14 @@ class CircuitWeights(Weights):
     def _rows(self) -> dict[Key, int]:
         return {Key(*key): row for row, key in enumerate(self.keys.tolist())}
 
+    @cached_property
+    def _worths(self) -> np.ndarray | None:
+        """An edge's is its target's, times the part of the target's square that the source supplies."""
+        if self._worth is None:
+            return None
+        square, share = self.tables.edges["square"], self.tables.edges["share"]
+        return self._worth[self.keys[:, 1]] * np.where(np.isnan(square), np.minimum(share**2, 1), square)
+
     def keys_of(self, source: int, target: int) -> list[Key]:
         """Of all the pair's edges."""
         own = self.keys[(self.keys[:, 0] == source) & (self.keys[:, 1] == target)]
@@ -61,7 +68,16 @@ class CircuitWeights(Weights):
 
         if options.group is not None:
             raise InputError("A circuit's weights come from all its text, so it has no groups. Leave out --group.")
-        rows = circuit_ranking.ranked(self, options, training)
+        source, target, low, _ = self.keys.T
+        allowed = (low >= options.min_lag) & (self._count[[source, target]] >= options.min_count).all(0)
+        for ends, names in ((source, options.source), (target, options.target)):
+            allowed &= np.isin(ends, list(map(self.nodes.number, names))) if names else True
+        score = np.abs(self.tables.edges["weight" if options.rank == "raw" else "share"])
+        if options.rank == "general" and self._worths is None:
+            progress.warn("This circuit has no worths, so it is ranked by share. `tempsae circuit` again adds them.")
+        elif options.rank == "general":
+            score = self._worths
+        rows = circuit_ranking.best_rows(self.nodes, self.keys, score, allowed, options, training)
         return self.links([Key(*key) for key in self.keys[rows].tolist()])
 
     def own_keys(
@@ -78,9 +94,10 @@ class CircuitWeights(Weights):
         if key.source >= self.nodes.first(self.nodes.place(key.target)[0]):
             raise InputError(f"{self.nodes.key_name(key)} cannot be an edge: its source must be at an earlier block.")
         within = by_lag[key.lag_low : key.lag_high + 1]
-        weight, t = float(within.sum()), None
+        weight, t, worth = float(within.sum()), None, None
         if (row := self._rows.get(key)) is not None:
             weight, t = self.tables.edges[row][["weight", "t"]].item()
+            worth = None if self._worths is None else float(self._worths[row])
         share = weight / float(self.targets[key.target][0]["level"]) if key.target in self.targets else None
         return Link(
             kind="delayed" if key.lag_high else "instantaneous",
@@ -89,6 +106,7 @@ class CircuitWeights(Weights):
             strength=share or 0.0,
             share=share,
             t=t,
+            worth=worth,
             **key._asdict(),
         )
 
@@ -129,6 +147,9 @@ class CircuitWeights(Weights):
             "targets": len(self.targets),
             "edges": dict(zip(("at one token", "at lag 1", "later"), bands, strict=True)),
         }
+
+    def is_target(self, node: int) -> bool | None:
+        return node in self.targets if node >= next(iter(self.nodes.sizes.values())) else None
 
     def unexplained(self, node: int) -> dict[str, float]:
         return {str(row["source_layer"]): float(row["unexplained"]) for row in self.targets.get(node, ())}

@@ -172,6 +172,7 @@ class Edge(CausalTest, NamedEnds):
     target_layer: int | None = None
     share: float | None = None  # in a circuit: `weight`, over the target's mean activation at its firings
     t: float | None = None
+    worth: float | None = None  # in a circuit: the predicted effect through its target, in nats a token
     weighed: bool = True
     total_effect: float | None = None  # of a delayed edge of B, by every path. It is in the units of `strength`
     # From `probe`.
@@ -206,6 +207,11 @@ class Edge(CausalTest, NamedEnds):
     counterparts: list[Counterpart] = field(default_factory=list)
     # From `intervene`.
     tests: dict[str, CausalTest] = field(default_factory=dict)
+    through_kl: float | None = None  # in a circuit: its effect on the next token through its target, in nats a token
+    through_kl_low: float | None = None
+    through_kl_high: float | None = None
+    through_predicts: list[str] | None = None  # the tokens that it raises in that way
+    family: int | None = None  # shared by edges that are one mechanism. 1 is the family of most worth
     # From them all.
     needs_retest: list[str] = field(default_factory=list)  # "eval", "compare" or modes, whose results are not sound
     finding: str = ""  # a key of FINDINGS. A table may give TOO_LITTLE, which no other field tells
@@ -229,10 +235,10 @@ class Edge(CausalTest, NamedEnds):
         for mode, test in self.tests.items():
             if test.verdict == "pass" and mode not in self.needs_retest:
                 return CARRIED if mode == "patch" or self.source_layer != self.target_layer else WRITTEN
+        if self.source_layer != self.target_layer:
+            return "not confirmed" if self.tests else "predicted" if self.weighed else "not weighed"
         if not (self.weighed or self.tests or self.supported):
             return "not weighed"
-        if self.source_layer != self.target_layer:
-            return "not confirmed" if self.tests else "predicted"
         if self.supported is None:
             return "not confirmed" if self.tests.keys() - self.needs_retest else "untested"
         if "eval" in self.needs_retest:

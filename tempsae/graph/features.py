@@ -70,6 +70,7 @@ class FeatureCard:
     promotes: list[str] = field(default_factory=list)  # the tokens whose logits its decoder vector raises most
     contexts: list[Context] = field(default_factory=list)  # held out
     layer: int | None = None  # in a run with several sites
+    weighed: bool | None = None  # in a circuit's later blocks, whether its sources were weighed
     unexplained: dict[str, float] = field(default_factory=dict)  # by earlier block, the share that its edges leave
     # From `explain`. Its scores are shares of held-out passages judged rightly, where chance is 0.5.
     explanation: str | None = None

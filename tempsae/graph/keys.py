@@ -55,8 +55,9 @@ class Link:
     _: KW_ONLY
     lag_low: int = -1  # by default just `lag`
     lag_high: int = -1
-    share: float | None = None  # these two are of a circuit, where `weight` is a sum over the lags
+    share: float | None = None  # these three are of a circuit, where `weight` is a sum over the lags
     t: float | None = None
+    worth: float | None = None
 
     def __post_init__(self) -> None:
         if self.lag_low < 0:

@@ -37,7 +37,8 @@ class SelectionOptions(Settings):
     rank: Annotated[
         Literal["auto", "general", "standardised", "raw"],
         About(
-            "general puts first what holds in many wordings and depends on context. standardised is the paper's: "
+            "general puts first what holds in many wordings and depends on context, or in a circuit what is worth "
+            "most to the prediction. standardised is the paper's: "
             "weight x sd of source / sd of target. raw is by weight. auto is general for sparse codes of text."
         ),
     ] = "auto"

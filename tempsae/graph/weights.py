@@ -83,6 +83,10 @@ class Weights(ABC):
     def doubts(self) -> list[str]:
         return []
 
+    def is_target(self, node: int) -> bool | None:
+        """Where targets are chosen and this node could be one, whether its sources were weighed."""
+        return None
+
     def unexplained(self, node: int) -> dict[str, float]:
         """For each earlier block, the share of the node that its edges from there leave."""
         return {}

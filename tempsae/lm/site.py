@@ -38,6 +38,10 @@ class Point(NamedTuple):
         """For sorting points as the model computes them."""
         return self.layer, list(HOOKS).index(self.hook)
 
+    def attention_until(self, later: "Point") -> range:
+        """The blocks whose attention lies between this point and a later one."""
+        return range(self.layer + (self.hook != "input"), later.layer + (later.hook != "input"))
+
     @property
     def stream_before(self) -> "Point":
         """The last output of a block that is computed before an edit here. Before the first block, its layer is -1."""

@@ -16,6 +16,9 @@ function contextInWords({ gain, explained, listed_targets, listed_edges, reason 
   ];
 }
 
+/** The circuit's, with those of the selection that is shown. */
+const contextFigures = () => DATA.context && { ...DATA.context, ...selection.listed };
+
 /** What can be said of a circuit that has no measure of the gain from context. */
 function targetsInWords() {
   const measured = selection.edges.filter((edge) => ownVerdict(edge) === "pass" && edge.effect_share != null);
@@ -125,4 +128,4 @@ function circuitLimitsCard() {
   );
 }
 
-const circuitEvaluation = () => html("div.cards.pairs", contextCard(DATA.context), testedCard(), dictionariesCard(), circuitLimitsCard());
+const circuitEvaluation = () => html("div.cards.pairs", contextCard(contextFigures()), testedCard(), dictionariesCard(), circuitLimitsCard());

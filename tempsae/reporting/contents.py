@@ -84,7 +84,12 @@ def _of_circuit(circuit: Run) -> dict[str, Any]:
         {"layer": layer, "features": block.features, "quality": block.quality}
         for layer, block in circuit.blocks.items()
     ]
-    return {"blocks": blocks, "targets": len(circuit.circuit.targets), "entries": len(circuit.circuit.tables.edges)}
+    return {
+        "blocks": blocks,
+        "targets": len(circuit.circuit.targets),
+        "entries": len(circuit.circuit.tables.edges),
+        "context": circuit.manifest.context,
+    }
 
 
 def _is_general(options: dict[str, Any]) -> bool:
@@ -109,6 +114,7 @@ def _selection(graph: Graph, name: str | None) -> dict[str, Any]:
         "options": selection.options,
         "edges": _edges(graph, shown_edges(graph, name)),
         "missing": gaps(graph, name),
+        "listed": figures.get(f"{selection.identity} listed"),
         "probe": figures.get("probe"),
         "eval": scores,
         "against": [other | {"run": name} for other, name in zip(against, names, strict=True)],
@@ -175,6 +181,7 @@ def _features(graph: Graph, listed: set[int]) -> dict[str, dict[str, Any]]:
             "promotes": card.promotes,
             "contexts": [(one.text, one.span, _rounded(one.activation), one.below_threshold) for one in contexts],
             "neighbours": list(map(brief, near.get(node, ()))),
+            "weighed": card.weighed,
             "sources": int(sources[node]),
             "targets": int(targets[node]),
             "unexplained": {layer: _rounded(rest) for layer, rest in card.unexplained.items()} or None,

@@ -44,7 +44,7 @@ def describe_run(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:
         log = read_log(folder)
         return False, {"settings": header.settings, "last_logged_step": log[-1]["step"] if log else 0}
     graph = Graph(run := Run(folder))
-    for name, checksum in run.manifest.files.items():
+    for name, checksum in run.manifest.checksums.items():
         (files.check_content if verify else files.check_size)(files.inside(folder, name), checksum)
     named = {name: states(graph, name) for name in graph.selections() if name}
     if verify:
@@ -57,6 +57,7 @@ def describe_run(folder: Path, verify: bool) -> tuple[bool, dict[str, Any]]:
             "relations": details["relations"],
             "blocks": blocks,
             "held_out": held_out,
+            "context": manifest["context"],
             "settings": details["settings"],
         }
     return True, {

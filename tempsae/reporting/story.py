@@ -18,6 +18,8 @@ def carrier(edge: Edge) -> str | None:
 
 
 def prediction(edge: Edge) -> str | None:
+    if _passes(edge) and edge.through_predicts:
+        return f"through the target it raises {_quoted(edge.through_predicts)}"
     if not (_passes(edge) and edge.predicts):
         return None
     return f"the source raises {_quoted(edge.predicts)}"

@@ -40,7 +40,7 @@ function predictionInWords({ r2, r2_baselines, r2_own_past }) {
 
 function whatItExplains() {
   const more = viewLink("evaluation", "How far to trust it");
-  if (CIRCUIT) return leadIn("Explained.", DATA.context ? contextInWords(DATA.context) : targetsInWords(), " ", more);
+  if (CIRCUIT) return leadIn("Explained.", DATA.context ? contextInWords(contextFigures()) : targetsInWords(), " ", more);
   const variance = DATA.quality.explained_variance;
   const scores = selection.eval;
   return leadIn(

@@ -40,6 +40,7 @@ if TYPE_CHECKING:  # torch is imported only once the dictionary is asked for
 DICTIONARY = "dictionary.safetensors"
 RELATIONS = "relations.safetensors"
 CIRCUIT = "circuit.safetensors"
+WORTH = "worth.safetensors"
 GROUPS = "groups.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 LOG = "log.jsonl"
@@ -91,7 +92,7 @@ class Run:
             )
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
-        return files.read_arrays(files.inside(self.path, name), self.manifest.files[name])
+        return files.read_arrays(files.inside(self.path, name), self.manifest.checksums[name])
 
     def block(self, layer: int | None, device: "torch.device") -> "Block":
         """One of its blocks, with all that is needed to read it in the model."""
@@ -139,10 +140,11 @@ class Run:
     @cached_property
     def weights(self) -> Weights:
         if len(self.blocks) > 1:
-            tables, documents = CircuitTables.from_arrays(self._stored), self.manifest.quality.documents
-            return CircuitWeights(
-                tables, self.nodes, self.manifest.tau, self._stored["strength"], self.count, documents
-            )
+            tables = CircuitTables.from_arrays(self._stored)
+            if later := [self._arrays(name) for name in self.manifest.added if name != WORTH]:
+                tables = CircuitTables.joined([tables, *map(CircuitTables.from_arrays, later)])
+            worths = self._arrays(WORTH) if WORTH in self.manifest.added else {}
+            return CircuitWeights(tables, self.nodes, self.manifest.tau, self._stored | worths)
         is_square = self.manifest.relations == "square"
         direction = _FROM_SPARSITY if is_square else _FROM_PEAKED if self.dense else _FROM_RARER
         return RelationWeights(self.relations, f"{_OVERLAP} {direction}" if self.site else direction)

@@ -218,6 +218,7 @@ class Graph:
             card,
             label=self.given_labels.get(node) or card.label,
             label_by=None if node in self.given_labels else card.label_by,
+            weighed=self.run.weights.is_target(node),
             unexplained=self.run.weights.unexplained(node),
             partners=[
                 Partner(one.run, one.partners[node], one.correlations[node], one.outdated) for one in self._pairings
@@ -232,6 +233,14 @@ class Graph:
         if card and card.label and card.label_by:
             return BY_A_MODEL + card.label
         return card.label if card else None
+
+    def not_weighed(self, node: int) -> str | None:
+        """If a circuit did not weigh this node's sources, a sentence that says how to."""
+        if self.run.weights.is_target(node) is not False:
+            return None
+        name = self.nodes.name(node)
+        call = f"tempsae circuit RUNS --target {name} --out {self.run.path}"
+        return f"The sources of {name} were not weighed. `{call}` adds them, where RUNS are those that it joins."
 
     def link_to_neuronpedia(self, node: int) -> str | None:
         """The SAE's own files supply the path, so it is quoted."""

@@ -19,6 +19,8 @@ _REQUIRED: dict[str, tuple[str, ...]] = {
     "correlation": (),
     "recurrence": ("recurs",),
     "passages": ("examples",),
+    "through": ("through_kl",),
+    "families": ("family",),
     "cards": ("id", "fired"),
     **{str(mode): ("tests",) for mode in MODES},
 }

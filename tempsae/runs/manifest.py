@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tempsae.artifacts.files import Checksum
+from tempsae.graph.context_figures import ContextFigures
 from tempsae.lm.site import Site
 
 
@@ -59,7 +60,13 @@ class RunManifest(Struct, kw_only=True):
     doubts: list[str] = []
     neuronpedia: str | None = None  # the path of a pretrained SAE's pages
     blocks: list[BlockManifest] = []  # of a circuit. The fields above are then of the whole, or of its last block
-    files: dict[str, Checksum]
+    context: ContextFigures | None = None  # of a circuit
+    files: dict[str, Checksum]  # those that make the run what it is
+    added: dict[str, Checksum] = {}  # a circuit's worths, and targets that were weighed later
+
+    @property
+    def checksums(self) -> dict[str, Checksum]:
+        return self.files | self.added
 
     def by_block(self) -> dict[int | None, BlockManifest]:
         """By layer. A run's only block is None, since its features are named without one."""

@@ -48,10 +48,9 @@ def some_firings(features=3, documents=3):
 
 def by_lag(found):
     """[lags, sources], summed over the firings."""
-    total = torch.zeros(len(found.gradient), N)
-    for sources, values in zip(found.sources, found.values, strict=True):
-        total[: len(values)].scatter_add_(1, sources.long().flip(0), values.flip(0))
-    return total
+    total = np.zeros((len(found.gradient), N), np.float32)
+    np.add.at(total, (found.lag[:, None], found.sources), found.values)
+    return torch.from_numpy(total)
 
 
 @pytest.mark.parametrize(
@@ -98,10 +97,10 @@ def edges_among(z, slopes):
     """For [firings, tokens, sources] activations, and the target's gradient along each source at each token."""
     n = z.shape[2]
     source = Block(replace(SITE, layer=0), Dictionary("relu", 0, {"W_dec": torch.eye(n)}), np.inf, z.mean((0, 1)), n)
-    found = Contributions(torch.zeros(z.shape[1], n))
-    for active, gradient in zip(torch.from_numpy(z).float(), torch.from_numpy(slopes).float(), strict=True):
-        found.add(torch.arange(n).expand_as(active), active * gradient, gradient)
-    return edges_of(found, source, (1, 0), 1.0)[0]
+    firing, position = np.indices(z.shape[:2]).reshape(2, -1)
+    sources, gradient = np.tile(np.arange(n), (len(firing), 1)), torch.from_numpy(slopes.sum(0)).float().flip(0)
+    found = Contributions(firing, z.shape[1] - 1 - position, sources, (z * slopes).reshape(-1, n), gradient)
+    return edges_of(found, source, (1, 0), np.ones(len(z)))[0]
 
 
 def test_a_source_that_is_always_on_is_no_source():

@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,10 +77,10 @@ def test_it_resumes_after_a_kill_and_a_target_alone_gets_the_same_edges(
 
     monkeypatch.setattr(making, "weigh", weigh)
     with pytest.raises(KeyboardInterrupt):
-        tempsae.circuit(planted_runs, out=tmp_path / "c")
+        tempsae.circuit(planted_runs, all=True, out=tmp_path / "c")
     with pytest.raises(InputError, match="same `tempsae circuit` again"):
         tempsae.aggregate(tmp_path / "c")
-    result = tempsae.circuit(planted_runs[::-1], out=tmp_path / "c")
+    result = tempsae.circuit(planted_runs[::-1], all=True, out=tmp_path / "c")
     assert len(weighed) > 4 and sum(map(len, weighed)) == result.targets == 18
     assert not list(result.path.glob("weights-*"))
     whole, resumed = Run(tested_circuit).circuit.tables.edges, Run(result.path).circuit.tables.edges
@@ -97,10 +96,13 @@ def test_the_codes_that_the_runs_stored_are_those_of_a_new_pass(tested_circuit, 
     text = Codes.joined([*circuit.held_out_codes, *circuit.training_codes])
     stored, (sequences,) = Stored(runs, text), text.by_sequence("tokens")
     blocks = [run.block(None, model.device) for run in runs]
-    found, plain = stored.codes(text), encode(model, blocks, sequences, text.document[text.offsets[:-1]])
+    found, plain = stored.codes(text, None, blocks), encode(model, blocks, sequences, text.document[text.offsets[:-1]])
     assert found.z.nnz and np.array_equal(found.mask, plain.mask) and np.array_equal(found.document, plain.document)
     np.testing.assert_allclose(found.z.toarray(), plain.z.toarray(), rtol=2e-3, atol=1e-4)
-    assert stored.codes(replace(text, tokens=np.roll(text.tokens, 1))) is None
+    runs[1].held_out_codes = []  # so that the model must give some of one block's
+    np.testing.assert_allclose(
+        Stored(runs, text).codes(text, model, blocks).z.toarray(), plain.z.toarray(), rtol=2e-3, atol=1e-4
+    )
 
 
 def test_further_text_is_held_out_unless_a_run_trained_on_it(tested_circuit, planted_runs, tmp_path):
@@ -123,7 +125,7 @@ def test_a_trace_has_the_contributions_of_that_text(tested_circuit, tmp_path):
 def test_the_other_commands_read_it(tested_circuit, tmp_path, capsys):
     circuit = shutil.copytree(tested_circuit, tmp_path / "c")
     assert [edge.key for edge in tempsae.aggregate(circuit, target=f"2/{COPIED}", name="one").edges] == [PLANTED]
-    assert all(edge.lag_low == 3 for edge in tempsae.aggregate(circuit, rank="raw", name="raw").edges)
+    assert [edge.lag_low for edge in tempsae.aggregate(circuit, rank="raw", name="raw").edges] == [3, 3]
     (tmp_path / "labels.json").write_text(json.dumps({f"2/{COPIED}": "a river lately"}))
     path = tempsae.export(circuit, name="one", format="csv", labels=tmp_path / "labels.json", out=tmp_path).path
     (row,) = csv.DictReader(path.read_text().splitlines())
@@ -134,8 +136,13 @@ def test_the_other_commands_read_it(tested_circuit, tmp_path, capsys):
         "verdict": "pass",
     }
     assert row.items() >= expected.items()
-    for form in ("graphml", "latex", "figures"):
+    for form, file, content in (
+        ("graphml", "*.graphml", f"2/{COPIED}"),
+        ("latex", "*.tex", "head 1.2"),
+        ("figures", "*.pdf", "%PDF"),
+    ):
         tempsae.export(circuit, name="one", format=form, out=tmp_path / form)
+        assert any(content.encode() in path.read_bytes() for path in (tmp_path / form).glob(file))
     assert tempsae.info(circuit, verify=True).details["edges"] == {"at one token": 25, "at lag 1": 0, "later": 2}
     more = tempsae.probe(circuit, name="one", data=planted.text(tmp_path / "more.jsonl", 5, seed=1), threshold=0.5)
     assert more.edges[0].examples[0].origin == "new text"

@@ -1,0 +1,181 @@
+"""The model with its distant context cut off, and with chosen features given back.
+
+In the blocks between a circuit's first site and its last, a token of the *cut* model attends only to itself, to the
+token before it, and to the masked tokens, which hold the attention sinks. A feature is *given back* by moving it, along
+its decoder row, to its activation in the whole model.
+"""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from tempsae.base import devices, progress
+from tempsae.base.chunks import chunked
+from tempsae.circuits.firings import turns
+from tempsae.circuits.shortlist import Shortlist
+from tempsae.kernels import matmul
+from tempsae.lm.language_model import LanguageModel, padded
+from tempsae.lm.site import Point
+from tempsae.lm.tracing import Addition, Logits, Pass, reproduces
+from tempsae.model.block import Block
+from tempsae.sequences.codes import Codes
+
+_VOCABULARY = 25_000  # beyond which a batch is made smaller, for the sake of its logits
+
+
+def spread_sample(chunks: Iterable[Codes], tokens: int, seed: int) -> Codes:
+    """Random whole sequences of about this many tokens. No document gives a second until each has given one."""
+    text = Codes.joined(list(chunks))
+    starts, lengths = text.offsets[:-1], np.diff(text.offsets)
+    shuffled = np.random.default_rng(seed).permutation(len(starts))
+    turn = turns(text.document[starts], seed)
+    by_document = shuffled[np.argsort(turn[shuffled], kind="stable")]
+    place = np.arange(len(starts)) - np.searchsorted(turn[by_document], turn[by_document])
+    order = by_document[np.argsort(place, kind="stable")]
+    chosen = np.zeros(len(starts), bool)
+    chosen[order[: np.searchsorted(np.cumsum(lengths[order]), tokens) + 1]] = True
+    return text.take(np.flatnonzero(chosen.repeat(lengths)))
+
+
+class CutModel:
+    def __init__(self, model: LanguageModel, blocks: Sequence[Block]) -> None:
+        self.model, self.blocks, self.targets = model, blocks, blocks[1:]
+        self.layers = blocks[0].site.point.attention_until(blocks[-1].site.point)
+        self._tracer, self._start = model.tracer(whole=True), Point(self.layers.start - 1)
+
+    @cached_property
+    def why_not(self) -> str | None:
+        """Why the model cannot be cut, if it cannot. That is checked by its effect."""
+        if not self.layers:
+            return "no attention lies between these sites"
+        length = min(len(self.layers) + 4, self.model.site.context)
+        tokens, end = torch.arange(length)[None] % min(self._tracer.vocabulary, 9), Point(self.layers[-1])
+        nudge = torch.zeros(1, length, self._tracer.layout.width(end.layer, "output"))
+        nudge[0, 1, ::2] = 1
+
+        def last_token(is_sink: bool, size: float) -> Tensor:
+            edits = {Point(self.layers[0], "input"): lambda x: size * x.std() * nudge.to(x)}
+            with self._cut(torch.full(tokens.shape, is_sink)):
+                return self._tracer.run(tokens, [end], edits).activations[end][0, -1]
+
+        plain = self._tracer.run(tokens, [end]).activations[end][0, -1]
+        rounding = max(1e-4, 4 * torch.finfo(getattr(torch, self.model.site.dtype)).eps)
+        if self._tracer.precision != "float32":
+            rounding = max(rounding, 0.01)
+        if reproduces(plain, lambda: last_token(True, 0), rounding) and reproduces(
+            last_token(False, 0), lambda: last_token(False, 10), 1e-5
+        ):
+            return None
+        return f"the attention of this {self._tracer.family} model cannot be cut off from distant tokens"
+
+    def batches(self, text: Codes, stage: str) -> Iterator["CutBatch"]:
+        """`stage` names the work, for a progress bar."""
+        most, done = devices.batch_tokens(self.model.device), 0
+        size = min(most, most * _VOCABULARY // self._tracer.vocabulary)
+        sequences = zip(*text.by_sequence("tokens", "mask", "document"), strict=True)
+        for some in chunked(sequences, lambda one: len(one[0]), size):
+            yield CutBatch(self, *zip(*some, strict=True))
+            progress.step(stage, done := done + sum(len(ids) for ids, *_ in some), len(text))
+
+    def whole(self, tokens: Tensor, edits: Mapping[Point, Addition], logits: Logits, gradients: bool) -> Pass:
+        read = [block.site.point for block in self.targets] + [self._start] * (self._start.layer >= 0)
+        return self._tracer.run(tokens, read, edits, logits, gradients=gradients)
+
+    def cut(self, batch: "CutBatch", edits: Mapping[Point, Addition], logits: Logits) -> Pass:
+        last = self.targets[-1].layer if logits == "none" else self._tracer.layout.depth
+        resumes = self._start.layer >= 0 and self._tracer.can_resume(self._start.layer, last)
+        after = (self._start.layer, batch.hidden[self._start]) if resumes else None
+        with self._cut(~batch.used):
+            return self._tracer.run(
+                batch.tokens, [block.site.point for block in self.targets], edits, logits, after=after
+            )
+
+    @contextmanager
+    def _cut(self, is_sink: Tensor) -> Iterator[None]:
+        network, position = self._tracer.network, torch.arange(is_sink.shape[1], device=is_sink.device)
+        lag = position[:, None] - position
+        hidden = (lag < 0) | ((lag > 1) & ~is_sink[:, None, None])
+        mask = devices.send(hidden, network.device).to(network.dtype) * torch.finfo(network.dtype).min
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                block = network.get_submodule(f"{self._tracer.layout.blocks}.{layer}")
+                hooks.enter_context(block.register_forward_pre_hook(partial(_with_mask, mask), with_kwargs=True))
+            yield
+
+
+def _with_mask(mask: Tensor, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    names = list(inspect.signature(type(block).forward).parameters)[1 : 1 + len(args)]
+    if "attention_mask" not in names:
+        return args, kwargs | {"attention_mask": mask}
+    return tuple(mask if name == "attention_mask" else one for name, one in zip(names, args, strict=True)), kwargs
+
+
+class CutBatch:
+    """Some sequences, padded to [rows, T]. Run `whole` first."""
+
+    def __init__(
+        self, model: CutModel, ids: Sequence[np.ndarray], masks: Sequence[np.ndarray], documents: Sequence[np.ndarray]
+    ) -> None:
+        self._model, self.sequences, self.tokens = model, ids, padded(ids)
+        self.following = self.tokens.roll(-1, 1)
+        self.documents = [int(own[0]) for own in documents]
+        self.used = devices.send(padded(masks).bool(), model.model.device)
+        self._predicts = devices.send(padded([np.append(own[:-1], False) for own in masks]), model.model.device)
+        self.predictions = np.array([own[:-1].sum() for own in masks])  # the tokens whose loss counts
+        self.hidden: dict[Point, Tensor] = {}
+        self.codes: dict[int, Tensor] = {}  # [rows, T, n] in the whole model, by block
+
+    def whole(
+        self, edits: Mapping[Point, Addition] | None = None, logits: Logits = "all", gradients: bool = False
+    ) -> Tensor:
+        done = self._model.whole(self.tokens, edits or {}, logits, gradients)
+        self.hidden = {point: hidden.detach() for point, hidden in done.activations.items()}
+        self.codes = self._encoded(self.hidden)
+        return done.logits
+
+    def cut_codes(self) -> dict[int, Tensor]:
+        return self._encoded(self._model.cut(self, {}, "none").activations)
+
+    def cut(self, wanted: Mapping[int, Tensor], chosen: Mapping[int, Tensor]) -> Tensor:
+        """The logits of the cut model, with the `chosen` features of each block set to their `wanted` values."""
+        edits = {
+            block.site.point: partial(self._give_back, block, wanted[block.layer], chosen[block.layer])
+            for block in self._model.targets
+            if block.layer in chosen
+        }
+        return self._model.cut(self, edits, "all").logits
+
+    def loss(self, logits: Tensor, shortlist: Shortlist | None = None) -> np.ndarray:
+        """Summed over each row."""
+        if shortlist:
+            each = shortlist.losses(logits)
+        else:
+            following = devices.send(self.following, logits.device).flatten()
+            each = cross_entropy(logits.flatten(0, 1).float(), following, reduction="none").view(self.tokens.shape)
+        self._model.model.require_finite(found := (each * self._predicts).sum(1).cpu().numpy())
+        return found
+
+    def _give_back(self, block: Block, wanted: Tensor, chosen: Tensor, hidden: Tensor) -> Tensor:
+        missing = wanted[..., chosen] - self._codes(block, hidden)[..., chosen]
+        return matmul.product(missing.flatten(0, 1), block.decoder[chosen]).view_as(hidden)
+
+    def _encoded(self, hidden: Mapping[Point, Tensor]) -> dict[int, Tensor]:
+        return {block.layer: self._codes(block, hidden[block.site.point]) for block in self._model.targets}
+
+    def _codes(self, block: Block, hidden: Tensor) -> Tensor:
+        return block.dictionary.encode(block.centred(hidden)) * self.used[..., None]
+
+
+def by_block(features: Iterable[tuple[int, int]], device: torch.device) -> dict[int, Tensor]:
+    """Features, given as a block and an id, as `CutBatch.cut` takes them."""
+    found: dict[int, set[int]] = {}
+    for layer, feature in features:
+        found.setdefault(layer, set()).add(feature)
+    return {layer: devices.send(torch.tensor(sorted(own)), device) for layer, own in found.items()}
