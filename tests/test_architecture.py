@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from pathlib import Path
 
 from tempsae_cli.terminal import console
@@ -39,3 +40,8 @@ def test_the_analysis_in_the_docs_is_saved_and_shown(text_run, tmp_path, monkeyp
     assert result.edges[0].extra == {"rarity": ratio} and "rarity" in capsys.readouterr().err
     assert str(ratio) in tempsae.export(text_run, format="csv", out=text_run / "out").path.read_text()
     assert tempsae.info(text_run).details["results"]["rarity"] == "current"
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("tempsae/**/__init__.py")} <= {*listed}
