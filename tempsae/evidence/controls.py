@@ -79,7 +79,7 @@ class Controls:
         run, whole = self._run, self._run.relations
         file = f"work/refit-{name}-{self._seed}.safetensors"
         with suppress(InputError, FileNotFoundError):
-            return Relations.from_arrays(files.read_arrays(files.inside(run.path, file)))
+            return Relations.from_arrays(files.read_sealed(files.inside(run.path, file)))
         progress.note(f"Refitting as a control: {name}.")
         moments = Moments(codes, len(whole.kept), whole.tau, self._device)
         found = refit(moments, run.manifest.settings["refit_penalty"], guess=guess)
@@ -88,7 +88,7 @@ class Controls:
         count[whole.kept], sd[whole.kept] = found.count, found.sd
         relations = replace(whole, edges=edges, count=count, sd=sd)
         with self._graph.files.writing(file) as path:
-            files.write_arrays(path, relations.arrays())
+            files.write_sealed(path, relations.arrays())
         return relations
 
 

@@ -48,7 +48,7 @@ def _encoded(dictionary: Dictionary, batches: Iterable[Batch], scored: bool) -> 
 def write_codes(
     folder: Path, part: str, dictionary: Dictionary, store: Store, ids: np.ndarray, l0: float, ranks: Ranks
 ) -> CodeFiles:
-    """The ranks share out the chunks, and skip those already written."""
+    """The ranks share out the chunks, and skip those already written, unless they are damaged."""
     chunks = store.grouped(ids, int(min(_CHUNK_TOKENS, _CHUNK_ENTRIES / max(l0, 1))))
     paths = [folder / codes_name(part, number) for number in range(len(chunks))]
     batch_tokens = devices.batch_tokens(dictionary.device)
@@ -56,13 +56,21 @@ def write_codes(
     scored = part == "held-out" and not dictionary.transcodes
     with Behind() as behind:
         for number, (path, chunk) in enumerate(zip(paths, chunks, strict=True)):
-            if number % ranks.size == ranks.rank and not path.exists():
+            if number % ranks.size == ranks.rank and not _is_whole(path):
                 batches = store.batches(store.grouped(chunk, batch_tokens), dictionary.device)
-                behind.submit(files.write_arrays, path, _encoded(dictionary, batches, scored))
+                behind.submit(files.write_sealed, path, _encoded(dictionary, batches, scored))
             done += int(store.index.length[chunk].sum())
             progress.step(f"Encoding {part} tokens", done, total)
     ranks.wait()
     return CodeFiles(paths, dictionary.features)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        files.read_sealed(path)
+    except (InputError, FileNotFoundError):
+        return False
+    return True
 
 
 def quality(held_out: CodeFiles, dictionary: Dictionary) -> Quality:

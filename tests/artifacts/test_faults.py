@@ -245,3 +245,21 @@ def test_a_large_store_is_checked_while_it_trains(tmp_path, array_store, unbroke
     with pytest.raises(InputError, match=r"shard-00000-00000\.safetensors is damaged"):
         tempsae.train(store, out=tmp_path / "run", **TRAINING)
     assert not list((tmp_path / "run").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("damage", [flip, lambda path: path.write_bytes(path.read_bytes()[:99])], ids=["flip", "cut"])
+def test_damaged_codes_of_an_unfinished_run_are_made_again(tmp_path, array_store, unbroken, monkeypatch, damage):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("tempsae.fit.training.finish_run", lambda *_, **__: 1 / 0)
+        tempsae.train(array_store, out=tmp_path, **TRAINING)
+    damage(tmp_path / "codes/training-00000.safetensors")
+    assert contents(tempsae.train(array_store, out=tmp_path, **TRAINING).path) == unbroken
+
+
+def test_a_damaged_control_is_made_again(text_run):
+    tempsae.aggregate(text_run, rank="standardised", top=2)
+    tempsae.evaluate(text_run, splice_tokens=0)
+    whole = (path := next(text_run.glob("work/refit-shuffled-*"))).read_bytes()
+    flip(path)
+    tempsae.evaluate(text_run, splice_tokens=0)
+    assert path.read_bytes() == whole
