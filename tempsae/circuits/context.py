@@ -102,7 +102,7 @@ def of_listed(
     for batch in model.batches(text, "Measuring what the edges explain"):
         batch.whole(logits="none")
         own = text.take(slice(start, start := start + sum(map(len, batch.sequences))))
-        wanted = batch.cut_codes()
+        wanted = batch.encoded(batch.cut_hidden())
         taken = {layer: (batch.codes[layer] - cut).cpu().numpy() for layer, cut in wanted.items()}
         supplied = _supplied(engine, batch, own, nodes, blocks, links, taken)
         for layer, cut in wanted.items():

@@ -7,7 +7,7 @@ its decoder row, to its activation in the whole model.
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from tempsae.base.chunks import chunked
 from tempsae.circuits.firings import turns
 from tempsae.circuits.shortlist import Shortlist
 from tempsae.kernels import matmul
+from tempsae.kernels.sparse_backward import SparseBackward
 from tempsae.lm.language_model import LanguageModel, padded
 from tempsae.lm.site import Point
 from tempsae.lm.tracing import Addition, Logits, Pass, reproduces
@@ -49,6 +50,11 @@ class CutModel:
         self.model, self.blocks, self.targets = model, blocks, blocks[1:]
         self.layers = blocks[0].site.point.attention_until(blocks[-1].site.point)
         self._tracer, self._start = model.tracer(whole=True), Point(self.layers.start - 1)
+        ends = {"none": blocks[-1].layer, "all": self._tracer.layout.depth}  # of a pass, by its logits
+        self._resumes = {
+            logits: self._start.layer >= 0 and self._tracer.can_resume(self._start.layer, end)
+            for logits, end in ends.items()
+        }
 
     @cached_property
     def why_not(self) -> str | None:
@@ -84,18 +90,22 @@ class CutModel:
             yield CutBatch(self, *zip(*some, strict=True))
             progress.step(stage, done := done + sum(len(ids) for ids, *_ in some), len(text))
 
-    def whole(self, tokens: Tensor, edits: Mapping[Point, Addition], logits: Logits, gradients: bool) -> Pass:
+    def whole(self, tokens: Tensor, logits: Logits) -> Pass:
         read = [block.site.point for block in self.targets] + [self._start] * (self._start.layer >= 0)
-        return self._tracer.run(tokens, read, edits, logits, gradients=gradients)
+        return self._tracer.run(tokens, read, logits=logits)
+
+    def again(
+        self, batch: "CutBatch", edits: Mapping[Point, Addition], logits: Logits, gradients: bool = False
+    ) -> Pass:
+        """The whole model once more, from where the cut would begin."""
+        after = (self._start.layer, batch.hidden[self._start]) if self._resumes[logits] else None
+        read = [block.site.point for block in self.targets]
+        with SparseBackward() if gradients else nullcontext():
+            return self._tracer.run(batch.tokens, read, edits, logits, gradients=gradients, after=after)
 
     def cut(self, batch: "CutBatch", edits: Mapping[Point, Addition], logits: Logits) -> Pass:
-        last = self.targets[-1].layer if logits == "none" else self._tracer.layout.depth
-        resumes = self._start.layer >= 0 and self._tracer.can_resume(self._start.layer, last)
-        after = (self._start.layer, batch.hidden[self._start]) if resumes else None
         with self._cut(~batch.used):
-            return self._tracer.run(
-                batch.tokens, [block.site.point for block in self.targets], edits, logits, after=after
-            )
+            return self.again(batch, edits, logits)
 
     @contextmanager
     def _cut(self, is_sink: Tensor) -> Iterator[None]:
@@ -132,16 +142,13 @@ class CutBatch:
         self.hidden: dict[Point, Tensor] = {}
         self.codes: dict[int, Tensor] = {}  # [rows, T, n] in the whole model, by block
 
-    def whole(
-        self, edits: Mapping[Point, Addition] | None = None, logits: Logits = "all", gradients: bool = False
-    ) -> Tensor:
-        done = self._model.whole(self.tokens, edits or {}, logits, gradients)
-        self.hidden = {point: hidden.detach() for point, hidden in done.activations.items()}
-        self.codes = self._encoded(self.hidden)
+    def whole(self, logits: Logits = "all") -> Tensor:
+        done = self._model.whole(self.tokens, logits)
+        self.hidden, self.codes = done.activations, self.encoded(done.activations)
         return done.logits
 
-    def cut_codes(self) -> dict[int, Tensor]:
-        return self._encoded(self._model.cut(self, {}, "none").activations)
+    def cut_hidden(self) -> dict[Point, Tensor]:
+        return self._model.cut(self, {}, "none").activations
 
     def cut(self, wanted: Mapping[int, Tensor], chosen: Mapping[int, Tensor]) -> Tensor:
         """The logits of the cut model, with the `chosen` features of each block set to their `wanted` values."""
@@ -166,7 +173,7 @@ class CutBatch:
         missing = wanted[..., chosen] - self._codes(block, hidden)[..., chosen]
         return matmul.product(missing.flatten(0, 1), block.decoder[chosen]).view_as(hidden)
 
-    def _encoded(self, hidden: Mapping[Point, Tensor]) -> dict[int, Tensor]:
+    def encoded(self, hidden: Mapping[Point, Tensor]) -> dict[int, Tensor]:
         return {block.layer: self._codes(block, hidden[block.site.point]) for block in self._model.targets}
 
     def _codes(self, block: Block, hidden: Tensor) -> Tensor:

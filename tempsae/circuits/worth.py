@@ -6,9 +6,13 @@ noise that has the covariance of a sampled token. One backward pass serves all t
 
     worth          = s / 2 x the mean square of its activation                      what removing it would cost
     context worth  = s / 2 x the mean square of what cutting the context changes    why it is chosen as a target
+
+Where context has made the model sure, its gradients vanish, though losing that context would cost much. The KL of a
+whole removal is, to third order, what s gives a third of the way there. So s is taken a third of the way to the cut.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +21,13 @@ from torch import Tensor
 from tempsae.base import devices
 from tempsae.circuits.cut import CutBatch, CutModel
 from tempsae.kernels import matmul
-from tempsae.kernels.sparse_backward import SparseBackward
+from tempsae.lm.site import Point
 from tempsae.model.block import Block
 from tempsae.runs.folder import Run
 from tempsae.sequences.codes import Codes
 
 HELD = 0.8  # of a block's context worth, which its targets hold by default
+_PART_WAY = 1 / 3
 _PRIOR = 4  # firings, at which a feature is taken to have its sensitivity over all tokens
 
 
@@ -37,8 +42,9 @@ def worths(model: CutModel, text: Codes, runs: Sequence[Run], seed: int) -> dict
     generator = torch.Generator().manual_seed(seed)
     sums = [torch.zeros(4, block.dictionary.features, device=model.model.device) for block in model.targets]
     for batch in model.batches(text, "Finding what matters"):
-        gradients = _fisher_gradients(model, batch, generator)
-        cut = batch.cut_codes() if is_cut else batch.codes
+        batch.whole(logits="none")
+        hidden = batch.cut_hidden() if is_cut else batch.hidden
+        gradients, cut = _fisher_gradients(model, batch, hidden, generator), batch.encoded(hidden)
         for block, gradient, total in zip(model.targets, gradients, sums, strict=True):
             z = batch.codes[block.layer]
             slopes = matmul.linear(gradient * batch.used[..., None], block.decoder, None).square()
@@ -63,7 +69,9 @@ def holding_most(context_worth: np.ndarray) -> np.ndarray:
 
 
 @torch.enable_grad()
-def _fisher_gradients(model: CutModel, batch: CutBatch, generator: torch.Generator) -> Sequence[Tensor]:
+def _fisher_gradients(
+    model: CutModel, batch: CutBatch, cut: Mapping[Point, Tensor], generator: torch.Generator
+) -> Sequence[Tensor]:
     """[rows, T, d] at each later block.
 
     The noise is sqrt(p) times random signs, less its mean. A sampled token would have the same covariance, but where
@@ -72,8 +80,10 @@ def _fisher_gradients(model: CutModel, batch: CutBatch, generator: torch.Generat
     device = model.model.device
     shapes = {block.site.point: (*batch.tokens.shape, block.site.width) for block in model.targets}
     probes = {point: torch.zeros(shape, device=device, requires_grad=True) for point, shape in shapes.items()}
-    with SparseBackward():
-        logits = batch.whole({point: lambda _, probe=probe: probe for point, probe in probes.items()}, gradients=True)
+    last = model.targets[-1].site.point
+    added = probes | {last: probes[last] + _PART_WAY * (cut[last] - batch.hidden[last])}
+    edits: Any = {point: lambda _, vectors=vectors: vectors for point, vectors in added.items()}
+    logits = model.again(batch, edits, "all", gradients=True).logits
 
     def signs(*shape: int) -> Tensor:
         return devices.send(2.0 * torch.randint(2, shape, generator=generator) - 1, device)

@@ -118,10 +118,12 @@ def test_the_head_that_reaches_the_output_ranks_first_and_the_other_does_nothing
     assert used.worth == pytest.approx(used.through_kl, rel=0.4)
     assert result.listed_targets == pytest.approx(1, abs=0.01) and 0.9 < result.listed_edges <= 1.01
 
-    # Plainly, over every held-out token: the source's removal leaves an eighth or so of the target.
+    # Plainly, over every held-out token: the source's removal leaves its usual share of the target, if that fires.
     (held_out,), usual = Run(circuit).held_out_codes, Run(runs[0]).relations.mean[WORD]
     z = held_out.z[:, [len(WORDS) + COPIED]].toarray()[:, 0]
-    clean, edited = (torch.tensor(np.c_[2 * one, np.zeros((len(z), 7))]).log_softmax(1) for one in (z, usual * z))
+    clean, edited = (
+        torch.tensor(np.c_[2 * one, np.zeros((len(z), 7))]).log_softmax(1) for one in (z, usual * z * (usual * z > 0.5))
+    )
     assert (
         used.through_kl_low < float((clean.exp() * (clean - edited)).sum()) / held_out.mask.sum() < used.through_kl_high
     )
