@@ -5,10 +5,13 @@ import re
 import tomllib
 from pathlib import Path
 
+import pytest
 from tempsae_cli.terminal import console
 from tempsae_cli.views import view
 
 import tempsae
+from tempsae.runs.folder import Run
+from tempsae.runs.graph import Graph
 from tempsae.settings.registry import COMMANDS
 
 ROOT = Path(__file__).parent.parent
@@ -29,7 +32,7 @@ def test_imports_point_up_the_list():
 
 
 def test_the_analysis_in_the_docs_is_saved_and_shown(text_run, tmp_path, monkeypatch, request, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    _, code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     request.addfinalizer(lambda: COMMANDS.pop("rarity"))
     (tmp_path / "rarity.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
@@ -45,3 +48,11 @@ def test_the_analysis_in_the_docs_is_saved_and_shown(text_run, tmp_path, monkeyp
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("tempsae/**/__init__.py")} <= {*listed}
+
+
+def test_the_causal_test_in_the_docs_finds_the_planted_effect(tested_circuit):
+    code, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    circuit = Run(tested_circuit)
+    planted, other = names["after_removal"](circuit, Graph(circuit).links(["0/2:2/8:3-6", "0/1:2/8:3-6"]))
+    assert (planted[0] - planted[1] > 0.9).all() and other[0] == pytest.approx(other[1], abs=0.01)
