@@ -2,7 +2,10 @@
 
 import pytest
 
+import tempsae
+from benchmarks.results import tables
 from benchmarks.results.__main__ import main
+from tempsae.lm import hub
 from tempsae.lm.language_model import LanguageModel
 
 

@@ -40,11 +40,11 @@ def figures(run: Run) -> dict[str, str]:
             losses[name] += float(torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="sum"))
             values[name].append(version[0].numpy())
 
-    x = np.concatenate(values["true"])
-    of_used = x[text.mask].var(0).sum() * text.mask.mean() / x.var(0).sum()
+    true = np.concatenate(values["true"])
+    of_used = true[text.mask].var(0).sum() * text.mask.mean() / true.var(0).sum()
     found = {"Share of the variance that masked tokens hold": f"{1 - of_used:.0%}"}
     for name, how in (("rebuilt", "with every token rebuilt"), ("kept", "with masked tokens left as they are")):
-        variance = 1 - (x - np.concatenate(values[name])).var(0).sum() / x.var(0).sum()
+        variance = 1 - (true - np.concatenate(values[name])).var(0).sum() / true.var(0).sum()
         recovered = (losses[name] - losses["zero"]) / (losses["true"] - losses["zero"])
         found[f"Explained variance; loss recovered, {how}"] = f"{variance:.3f}; {recovered:.1%}"
     return found

@@ -77,7 +77,7 @@ class ReferenceRuns(Subjects):
 
     def circuit(self, random: bool = False) -> tuple[Path, int]:
         store = self._store(1, 700_000 if random else 800_000, random)
-        shape = {"latents": 2048 if random else 4096, "topk": 32, "tau": 1, "alpha": 0, "refit": False}
+        shape: dict[str, Any] = {"latents": 2048 if random else 4096, "topk": 32, "tau": 1, "alpha": 0, "refit": False}
         early = tempsae.train(store, **shape, tokens=1_600_000, out=self._named("early", random)).path
         path = tempsae.circuit([early, self.run(random)], out=self._named("circuit", random)).path
         tempsae.aggregate(path, min_lag=2)
@@ -85,13 +85,13 @@ class ReferenceRuns(Subjects):
 
     def run(self, random: bool = False, seed: int = SEED) -> Path:
         store = self._store(3, 700_000 if random else 2_000_000, random)
-        shape = {"latents": 2048, "alpha": 0} if random else {"latents": 4096}
+        shape: dict[str, Any] = {"latents": 2048, "alpha": 0} if random else {"latents": 4096}
         path = tempsae.train(store, **shape, topk=32, tau=20, seed=seed, out=self._named(f"run-{seed}", random)).path
         tempsae.aggregate(path, min_lag=2, top=50 if random else 100)
         return path
 
     def for_outside_check(self) -> Path:
-        shape = {"latents": 4096, "topk": 40, "tau": 1, "alpha": 0, "refit": False}
+        shape: dict[str, Any] = {"latents": 4096, "topk": 40, "tau": 1, "alpha": 0, "refit": False}
         return tempsae.train(self._store(3, 2_000_000, False), **shape, out=self.folder / "outside").path
 
     def _store(self, layer: int, tokens: int, random: bool) -> Path:

@@ -77,7 +77,7 @@ def of_run(path: Path) -> dict[str, Any]:
 
 
 def recurrence(path: Path, others: dict[str, Path]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, one in zip(others, tempsae.compare(path, list(others.values())).runs, strict=True):
         found[f"{name}: by total effect; by weight; by chance"] = (
             f"{one.delayed}; {one.delayed_by_weight}; {one.delayed_by_chance:.1f}"

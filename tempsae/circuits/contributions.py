@@ -57,8 +57,8 @@ def contributions(
         for turn in range(max(map(len, sequences))):
             rows = np.array([row for row, indices in enumerate(sequences) if turn < len(indices)])
             chosen = np.array([sequences[row][turn] for row in rows])
-            places = devices.send(torch.from_numpy(np.array([rows, position[chosen]])), model.device)
-            at_sources = gradients.back_from(*places, target.slopes(firings.table["feature"][chosen]))
+            row, at = devices.send(torch.from_numpy(np.array([rows, position[chosen]])), model.device)
+            at_sources = gradients.back_from(row, at, target.slopes(firings.table["feature"][chosen]))
             for tally, point in zip(tallies, points, strict=True):
                 tally.add(chosen, rows, at_sources[point])
             advance(len(chosen))

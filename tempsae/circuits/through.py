@@ -102,5 +102,5 @@ def _summary(by_document: np.ndarray, gains: Counter[int]) -> Through:
     if not (total := float(by_document.sum())):
         return Through(0.0, 0.0, 0.0)
     factor = float(np.exp(-stdtrit(count - 1, 0.025) * by_document.std(ddof=1) * count**0.5 / total))
-    raised = [(token, gain) for token, gain in gains.most_common(_KEPT) if gain > 0]
+    raised = [(token, float(gain)) for token, gain in gains.most_common(_KEPT) if gain > 0]
     return Through(total, total / factor, total * factor, raised)

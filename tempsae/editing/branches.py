@@ -116,7 +116,12 @@ class Branches:
         No edit has happened there yet, so only the trunks are run, and each branch copies from its own.
         """
         stream = min(point.stream_before for point in points)
-        if pack.position is None or stream.layer < 0 or not self._model.tracer().can_resume(stream.layer, last):
+        if (
+            pack.position is None
+            or pack.start is None
+            or stream.layer < 0
+            or not self._model.tracer().can_resume(stream.layer, last)
+        ):
             return None
         ids = pack.tokens.where(pack.start == 0, 0)[:, : int(pack.position.max()) + 1]
         ids, rows = ids.unique(dim=0, return_inverse=True)  # several rows may have one trunk
