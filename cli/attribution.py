@@ -9,7 +9,7 @@ from rich.text import Text
 from tempsae.reporting import attribution_tables
 from tempsae.results import AttributeResult
 
-from .lookup import plain_table
+from .lookup import captioned
 from .terminal import text
 
 _SHOWN = 10  # heads, edges, and features of each block
@@ -22,14 +22,8 @@ def attributed(result: AttributeResult) -> Iterator[RenderableType]:
     shown = replace(result, features=features, heads=result.heads[:_SHOWN], edges=result.edges[:_SHOWN])
     for short in attribution_tables.short(shown).values():
         if short.rows:
-            table = plain_table(*short.heads)
-            for row in short.rows:
-                table.add_row(*map(text, row))
-            yield from (Text(), text(short.caption, "bold"), table)
+            yield from captioned(short)
     yield Text()
-    for block in result.blocks:
-        if block.pearson is not None:
-            yield text(f"At block {block.layer}, attributions have a Pearson of {block.pearson:.3f} with real swaps.")
     if result.behaviour:
         yield text(attribution_tables.method(result))
     yield from (text(f"Skipped {one.where}: {one.reason}.", "dim") for one in result.skipped[:_SKIPPED])

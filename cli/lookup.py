@@ -11,6 +11,7 @@ from rich.text import Text
 from tempsae.graph.edge import Edge, Example
 from tempsae.graph.features import FeatureCard, Partner
 from tempsae.graph.keys import node_name
+from tempsae.reporting.short import Short
 from tempsae.results import ShowResult
 
 from .edges import Edges, edge_table, finding_notes
@@ -113,6 +114,13 @@ def _bars(weights: list[float], response: list[float] | None, lag_0: str) -> Ren
                 cells += [figure(value), Text("█" * length, "blue" if value > 0 else "red")]
             table.add_row(str(lag or lag_0), *cells)
     return table
+
+
+def captioned(short: Short) -> Iterator[RenderableType]:
+    table = plain_table(*short.heads)
+    for row in short.rows:
+        table.add_row(*map(text, row))
+    yield from (Text(), text(short.caption, "bold"), table)
 
 
 def plain_table(*headings: str) -> Table:

@@ -7,11 +7,10 @@ from rich.text import Text
 
 from tempsae.prompt.records import UNREADABLE
 from tempsae.reporting import trace_tables
-from tempsae.reporting.short import Short
 from tempsae.reporting.spelling import quoted
 from tempsae.results import TraceResult
 
-from .lookup import plain_table
+from .lookup import captioned, plain_table
 from .passages import SOURCE, TARGET
 from .terminal import figure, text
 
@@ -29,13 +28,6 @@ def traced(result: TraceResult) -> Iterator[RenderableType]:
         yield from captioned(table)
     for caveat in result.caveats:
         yield from (Text(), text(caveat, "yellow"))
-
-
-def captioned(short: Short) -> Iterator[RenderableType]:
-    table = plain_table(*short.heads)
-    for row in short.rows:
-        table.add_row(*map(text, row))
-    yield from (Text(), text(short.caption, "bold"), table)
 
 
 def _tokens(result: TraceResult) -> RenderableType:

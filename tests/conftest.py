@@ -103,3 +103,9 @@ def tested_circuit(planted_runs, tmp_path_factory):
     tempsae.probe(path, threshold=0.5)
     tempsae.intervene(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def saturated_run(tmp_path_factory):
+    """Read only: a run on a model whose one head is saturated."""
+    return planted_circuit.saturated_run(tmp_path_factory.mktemp("saturated"))

@@ -78,3 +78,29 @@ def runs(folder):
     """At each of the three blocks."""
     model, data = tiny.save_network(folder / "model", network()), text(folder / "text.jsonl")
     return [run(folder / f"block-{layer}", model, data, layer) for layer in range(3)]
+
+
+MARKER, CONTENT, ASKER = (WORDS.index(word) for word in ("river", "hill", "red"))  # features of `saturated`
+
+
+def saturated():
+    """Another model, in which the head attends so fully to one token that no gradient passes through its attention.
+
+    From `red` it attends to `river`, or failing that to `dog`. `river` holds both its own feature, which is the key,
+    and that of `hill`, which is the value. The value of `dog` is the opposite.
+    """
+    model, decoy = network(), WORDS.index("dog")
+    model.transformer.wte.weight[ids()[MARKER], CONTENT] = 1
+    weights = model.transformer.h[LAYER].attn.c_attn.weight.zero_()
+    query, key, value = (WIDTH * part + HEAD * WIDTH // HEADS for part in range(3))
+    weights[ASKER, query] = 100
+    weights[MARKER, key], weights[decoy, key] = 4, 2
+    weights[CONTENT, value], weights[decoy, value] = 1, -1
+    weights[_BLANK] = -weights.sum(0)
+    return model
+
+
+def saturated_run(folder):
+    """At the block before the head."""
+    model = tiny.save_network(folder / "model", saturated())
+    return run(folder, model, text(folder / "text.jsonl", 40), 0)

@@ -69,7 +69,7 @@ EXPORT = Kind("export", "export", r"cfg\.json|(sae_weights|relations)\.safetenso
 ATTRIBUTION = Kind(
     "attribution",
     "attribute",
-    r"(features|heads|(task-)?edges|faithfulness)\.(csv|tex|pdf)|(blocks|skipped)\.csv",
+    r"(features|heads|(task-)?edges|faithfulness)\.(csv|tex|pdf)|(blocks|skipped)\.csv|mechanism\.(pdf|html)",
     version=2,
 )
 _KINDS = (STORE, RUN, EXPORT, ATTRIBUTION)

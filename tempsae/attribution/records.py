@@ -1,6 +1,7 @@
 """What `attribute` finds. The fields are the keys of `--json` and the columns of its files.
 
-A share is a part of the gap, on the pairs that were not used to choose. `_low` and `_high` bound its 95% interval.
+A share is the part of the gap that a real swap moves, on the pairs that were not used to choose. `_low` and `_high`
+bound its 95% interval.
 """
 
 from dataclasses import dataclass, field
@@ -19,6 +20,13 @@ class Skipped:
 
 
 @dataclass
+class ExamplePair:
+    clean: str
+    corrupt: str
+    answers: list[str]  # the clean one, and the corrupt one if there is one
+
+
+@dataclass
 class Share:
     share: float
     share_low: float
@@ -27,11 +35,14 @@ class Share:
 
 @dataclass
 class Checked(Share):
-    """`share` is by integrated gradients, and `swapped` is what a real swap of it alone moves."""
+    """`swapped` is another name for `share`."""
 
-    swapped: float
-    swapped_low: float
-    swapped_high: float
+    swapped: float = field(init=False)
+    swapped_low: float = field(init=False)
+    swapped_high: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.swapped, self.swapped_low, self.swapped_high = self.share, self.share_low, self.share_high
 
 
 @dataclass(kw_only=True)
@@ -40,7 +51,7 @@ class TaskFeature(Checked):
     id: int
     label: str | None = None
     position: int | None  # where its share is largest: -1 is the prompt's last token, and 0 an answer's first
-    positions: list[tuple[int, float]]  # its share at each
+    positions: list[tuple[int, float]]  # its share, divided among them by the estimates
     tokens: list[str]  # on which it fires where it matters most
     # On the corpus.
     label_score: float | None = None
@@ -78,6 +89,20 @@ class TaskEdge(Share, NamedEnds):
 
 
 @dataclass(kw_only=True)
+class TaskRoute(Share):
+    """What moves when only this head sees the swap of this feature."""
+
+    layer: int
+    id: int
+    head_layer: int
+    head: int
+
+    @property
+    def source_name(self) -> str:
+        return node_name(self.layer, self.id)
+
+
+@dataclass(kw_only=True)
 class Faithfulness(Share):
     """What a block's first `features` move when they are swapped together, beside as many drawn at random."""
 
@@ -96,4 +121,5 @@ class TaskBlock(Share):
     error: float
     error_low: float
     error_high: float
-    pearson: float | None  # between `share` and `swapped`, over its listed features
+    pearson: float | None  # between the estimates and the swaps of its listed features
+    listed: float  # the share that those move together

@@ -81,9 +81,9 @@ class Swaps:
             for positions, vectors in zip(map(_first_to_last, moves), change, strict=True)
         ]
 
-    def head(self, layer: int, head: int, heads: int) -> Swap:
-        """Giving one of a block's heads its output on the corrupt prompt."""
-        outputs = self._corrupt[Point(layer, "z")].unflatten(2, (heads, -1))[:, :, head]
+    def head(self, layer: int, head: int, heads: int, z: Tensor | None = None) -> Swap:
+        """Giving one of a block's heads its output on the corrupt prompt, or its part of `z`."""
+        outputs = (self._corrupt[Point(layer, "z")] if z is None else z).unflatten(2, (heads, -1))[:, :, head]
         return [
             [SetHead(layer, head, span, own[span[0] : span[-1] + 1])] if len(span) else []
             for span, own in zip(self._spans, outputs, strict=True)

@@ -11,16 +11,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from tempsae.artifacts import files, folders
-from tempsae.attribution.records import Checked
+from tempsae.reporting import attribution_diagram, diagram_drawing, diagram_page, figures, latex, shared_folder
 from tempsae.reporting import attribution_tables as tables
-from tempsae.reporting import figures, latex, shared_folder
 from tempsae.reporting.attribution_result import AttributeResult, Part
 from tempsae.reporting.edge_files import rows_as_csv
-from tempsae.reporting.figures import BLUE, RED, WIDTH, named
+from tempsae.reporting.figures import BLUE, RED, WIDTH
 from tempsae.reporting.short import Short
 
 _TABLE_ROWS = 20  # on a page
-_WRAPPED = {"Label": 0.16, "Tokens": 0.13, "Source": 0.19, "Target": 0.19, "On the corpus": 0.27}  # widths, of the line
+_WRAPPED = {"Label": 0.3, "Tokens": 0.17, "Source": 0.19, "Target": 0.19, "On the corpus": 0.27}  # widths, of the line
 _USERS_TEXT = ("Label", "Tokens", "Source", "Target")
 
 
@@ -36,9 +35,19 @@ def write(result: AttributeResult) -> None:
         if table.rows:
             contents[f"{part}.tex"] = _latex(part, table, tables.method(result, latex.escaped).replace("95%", "95\\%"))
             contents[f"{part}.pdf"] = _figure(result, part)
+    contents |= _mechanism(result) if result.behaviour else {}
     for name, content in contents.items():
         files.write_bytes(shared_folder.path_for_attribute(result.path, name), content)
     folders.write_manifest(result.path, folders.ATTRIBUTION, vars(result) | {"finished": True})
+
+
+def _mechanism(result: AttributeResult) -> dict[str, bytes]:
+    diagram = attribution_diagram.diagram(result)
+    sections = [diagram_page.table(table) for table in tables.short(result).values() if table.rows]
+    return {
+        "mechanism.pdf": diagram_drawing.pdf(diagram),
+        "mechanism.html": diagram_page.page(f"What carries {result.settings['pairs']}", diagram, sections),
+    }
 
 
 def _latex(part: str, table: Short, method: str) -> bytes:
@@ -63,8 +72,8 @@ def _figure(result: AttributeResult, part: Part) -> bytes:
             figure = _curves(result)
         elif part == "edges":
             names = [
-                f"{named(one.source_name, one.source_label, 16)} \N{RIGHTWARDS ARROW} "
-                f"{named(one.target_name, one.target_label, 16)}, lag {one.lag}"
+                f"{_named(one.source_name, one.source_label)}\n\N{RIGHTWARDS ARROW} "
+                f"{_named(one.target_name, one.target_label)}, lag {one.lag}"
                 for one in result.edges
             ]
             figure = _bars(result.edges, names)
@@ -75,23 +84,24 @@ def _figure(result: AttributeResult, part: Part) -> bytes:
         elif part == "heads":
             figure = _bars(result.heads, [f"Head {one.name}" for one in result.heads])
         else:
-            names = [f"{named(one.name, one.label, 30)}, at {one.position}" for one in result.features]
+            names = [f"{_named(one.name, one.label)}, at {one.position}" for one in result.features]
             figure = _bars(result.features, names)
         method = textwrap.fill(figures.drawable(tables.method(result), 400), 140)
         figure.text(0.01, -0.01, method, size=6, color="#555555", va="top")
         return figures.pdf(figure)
 
 
+def _named(feature: str, label: str | None) -> str:
+    return textwrap.fill(f"{figures.in_the_font(label or '')} #{feature}".lstrip(), 50)
+
+
 def _bars(records: Sequence[Any], names: list[str]) -> Figure:
-    figure = Figure(figsize=(WIDTH, 0.8 + 0.15 * len(records)), layout="constrained")
+    row = 0.15 + 0.12 * max(name.count("\n") for name in names)  # inches
+    figure = Figure(figsize=(WIDTH, 0.8 + row * len(records)), layout="constrained")
     axes, rows = figure.subplots(), range(len(records))
     shares, lows, highs = zip(*map(tables.interval, records), strict=True)
     axes.barh(rows, shares, color=[BLUE if share > 0 else RED for share in shares], alpha=0.5)
     axes.hlines(rows, lows, highs, "black", linewidth=0.7)
-    if isinstance(records[0], Checked):
-        swapped = [one.swapped for one in records]
-        axes.plot(swapped, rows, "D", color="black", mfc="white", ms=2.5, mew=0.6, label="a real swap")
-        axes.legend(frameon=False, loc="lower right")
     axes.axvline(0, color="black", linewidth=0.5)
     axes.set_yticks(rows, names)
     axes.set(xlabel="Share of the gap", ylim=(len(records) - 0.4, -0.6))

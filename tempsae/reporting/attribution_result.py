@@ -4,7 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tempsae.attribution.records import LEAST_GAP, Faithfulness, Skipped, TaskBlock, TaskEdge, TaskFeature, TaskHead
+from tempsae.attribution.records import (
+    LEAST_GAP,
+    ExamplePair,
+    Faithfulness,
+    Skipped,
+    TaskBlock,
+    TaskEdge,
+    TaskFeature,
+    TaskHead,
+    TaskRoute,
+)
 from tempsae.reporting.attribution_rows import flat_row
 from tempsae.reporting.results import WithEdges
 
@@ -36,19 +46,24 @@ class AttributeResult(WithEdges):
     edges: list[TaskEdge] = field(default_factory=list)
     faithfulness: list[Faithfulness] = field(default_factory=list)
     blocks: list[TaskBlock] = field(default_factory=list)
+    routes: list[TaskRoute] = field(default_factory=list)
+    example: ExamplePair | None = None  # of those that were held out
 
     def summary(self) -> str:
         corrupt = "" if self.corrupt_accuracy is None else f" and {self.corrupt_accuracy:.0%} of corrupt ones"
+        moved = ", ".join(f"{block.listed:z.0%} at block {block.layer}" for block in self.blocks)
         return (
             f"{self._verdict()}: the gap is {self.gap:.2f} ({self.gap_low:.2f} to {self.gap_high:.2f}) over "
             f"{self.pairs:,} pairs, with {len(self.skipped):,} skipped. The model is right on {self.accuracy:.0%} of "
-            f"clean prompts{corrupt}"
+            f"clean prompts{corrupt}{moved and f'. Of the gap, the listed features together move {moved}'}"
         )
 
     def _verdict(self) -> str:
         """Where no behaviour is found, the cause may lie in the pairs."""
         if self.behaviour and self.accuracy < 0.5:
             return "The prompts move the model towards the right answers, though it mostly prefers the wrong ones"
+        if self.behaviour and self.corrupt_accuracy is not None and self.corrupt_accuracy < 0.5:
+            return "The corrupt prompts move the model towards their answers, though it mostly keeps to the clean ones"
         if self.behaviour:
             return "The model does the task"
         if self.gap >= LEAST_GAP and self.gap_low > 0:
@@ -72,5 +87,5 @@ class AttributeResult(WithEdges):
         return frames.of_rows(self.rows(part))
 
     def _listed(self) -> list[Any]:
-        names = ("layer", "id", "label", "position", "share", "share_low", "share_high", "swapped")
+        names = ("layer", "id", "label", "position", "share", "share_low", "share_high")
         return [{name: getattr(feature, name) for name in names} for feature in self.features]

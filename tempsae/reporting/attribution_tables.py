@@ -7,9 +7,6 @@ from tempsae.attribution.records import TaskEdge, TaskFeature
 from tempsae.graph.edge import Edge
 from tempsae.reporting.attribution_result import AttributeResult, Part
 from tempsae.reporting.short import Short
-from tempsae.reporting.spelling import clipped
-
-_LABEL = 22  # characters
 
 
 def method(result: AttributeResult, spelled: Callable[[str], str] = str) -> str:
@@ -23,7 +20,7 @@ def method(result: AttributeResult, spelled: Callable[[str], str] = str) -> str:
 
 
 def short(result: AttributeResult) -> dict[Part, Short]:
-    checked = f"Attributed is by integrated gradients in {result.settings['steps']} steps, and swapped is a real swap."
+    checked = "Each is really swapped, alone."
     faithfulness = []
     for block in result.blocks:
         for one in (point for point in result.faithfulness if point.layer == block.layer):
@@ -31,10 +28,9 @@ def short(result: AttributeResult) -> dict[Part, Short]:
         faithfulness.append([str(block.layer), "all", _interval(block), ""])
         faithfulness.append([str(block.layer), "the dictionary's error", _interval(block, "error"), ""])
     features = [
-        [one.name, _label(one.label), f"{one.position or 0}", _tokens(one), _interval(one), _interval(one, "swapped")]
-        for one in result.features
+        [one.name, one.label or "", f"{one.position or 0}", _tokens(one), _interval(one)] for one in result.features
     ]
-    heads = [[one.name, _interval(one), _interval(one, "swapped")] for one in result.heads]
+    heads = [[one.name, _interval(one)] for one in result.heads]
     edges = [
         [_end(one, "source"), _end(one, "target"), str(one.lag), _interval(one), on_corpus(one.corpus)]
         for one in result.edges
@@ -42,10 +38,10 @@ def short(result: AttributeResult) -> dict[Part, Short]:
     return {
         "features": Short(
             f"Features, as block/id, each at its main position: -1 is the prompt's last token. {checked}",
-            ["Feature", "Label", "At", "Tokens", "Attributed", "Swapped"],
+            ["Feature", "Label", "At", "Tokens", "Swapped"],
             features,
         ),
-        "heads": Short(f"Attention heads, as block.head. {checked}", ["Head", "Attributed", "Swapped"], heads),
+        "heads": Short(f"Attention heads, as block.head. {checked}", ["Head", "Swapped"], heads),
         "edges": Short(
             "Edges, with their lags in tokens. The last column is ablation on held-out text: its verdict, the share of "
             "the target that is lost, and the number of documents.",
@@ -77,13 +73,9 @@ def _interval(record: Any, name: str = "share") -> str:
     return "{:z.3f} [{:z.3f}, {:z.3f}]".format(*interval(record, name))
 
 
-def _label(label: str | None) -> str:
-    return clipped(label or "", _LABEL)
-
-
 def _tokens(feature: TaskFeature) -> str:
-    return _label(", ".join(token.strip() or token for token in feature.tokens[:2]))
+    return ", ".join(token.strip() or token for token in feature.tokens[:2])
 
 
 def _end(edge: TaskEdge, end: str) -> str:
-    return f"{getattr(edge, f'{end}_name')} {clipped(getattr(edge, f'{end}_label') or '', 14)}"
+    return f"{getattr(edge, f'{end}_name')} {getattr(edge, f'{end}_label') or ''}"

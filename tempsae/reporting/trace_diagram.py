@@ -109,7 +109,8 @@ class _Drawing:
 
         last = max((part.layer or 0 for part, _ in self._word.errors), default=0)
         errors = [one for one in self._word.errors if (one[0].layer or 0) == last]
-        for part, effect in errors[:1] + self._word.embeddings[:1]:
+        unread = [one for one in self._word.embeddings if one[0].position in self._trace.masked]
+        for part, effect in errors[:1] + unread[:1]:
             if part not in boxes and effect >= _LEAST_SOURCE * self._largest:
                 self._add_remainder(part)
                 self._join(part, _ANSWER, effect / self._largest)

@@ -13,7 +13,7 @@ from tempsae_cli.main import invoke
 
 import tempsae
 from tempsae import InputError
-from tempsae.attribution.study import Study
+from tempsae.attribution.parts import Anatomy
 from tempsae.reporting import attribution_files
 from tests import planted_circuit as planted
 from tests import tiny
@@ -48,6 +48,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(attribution_files, "_figure", lambda *_: b"")
+    monkeypatch.setattr(attribution_files, "_mechanism", lambda *_: {})
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,27 @@ def test_attributions_have_the_planted_sizes_and_agree_with_swaps(tmp_path, no_f
         margin = 1.5 * (one.share_high - one.share)
         assert one.share == pytest.approx(sizes[planted.WORDS[one.id]] / sum(sizes.values()), abs=margin)
     assert result.blocks[0].pearson > 0.999 and result.edges == []
+
+
+def test_a_feature_is_chosen_and_sized_by_its_swap_where_a_saturated_head_misleads_gradients(saturated_run, tmp_path):
+    endings = [f" {one} {other} red" for one in ("cat", "over", "runs", "blue") for other in ("over", "runs", "blue")]
+    answers = {"clean_answer": RAISED, "corrupt_answer": " cat"}
+    records = [{"clean": f" cat dog river{end}", "corrupt": f" cat dog blue{end}"} | answers for end in endings]
+    result = attribute_glued(saturated_run, pairs=saved(tmp_path, records))
+    # The gap runs from the value of `river` to its opposite. The key alone moves all of that, and the value half.
+    assert [(one.id, one.share, one.swapped) for one in result.features[:2]] == [
+        pytest.approx((planted.MARKER, 1, 1), abs=0.02),
+        pytest.approx((planted.CONTENT, 0.5, 0.5), abs=0.02),
+    ]
+    assert result.features[0].positions == [pytest.approx((-4, 1), abs=0.02)]
+    assert (result.routes[0].id, result.routes[0].head, result.routes[0].share) == pytest.approx(
+        (planted.MARKER, HEAD, 1), abs=0.02
+    )
+    assert result.summary().endswith(
+        "100% of clean prompts and 100% of corrupt ones. Of the gap, the listed features together move 100% at block 0"
+    )
+    assert f"from 0/{planted.MARKER}: 100%" in (result.path / "mechanism.html").read_text()
+    assert (result.path / "mechanism.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_shuffled_answers_and_random_weights_have_no_behaviour(planted_runs, trained_text_run, tmp_path, capsys):
@@ -161,11 +183,12 @@ def test_an_export_and_an_attribution_share_a_folder_in_either_order(found, tmp_
 
 def test_held_out_pairs_choose_nothing(planted_runs, tmp_path, no_figures, monkeypatch):
     seen = []
-    swaps = Study._swaps
-    monkeypatch.setattr(Study, "_swaps", lambda self, *given: seen.append(given[:2]) or swaps(self, *given))
+    in_batches = Anatomy.in_batches
+    monkeypatch.setattr(Anatomy, "in_batches", lambda self, *given: seen.append(given) or in_batches(self, *given))
     attribute_glued(planted_runs[:2], pairs=saved(tmp_path, pairs()))
     prompts = {stage: {row.clean.tobytes() for row in rows} for stage, rows in seen}
-    assert not (prompts["Choosing"] | prompts["Choosing edges"]) & prompts["Testing on held-out pairs"]
+    held_out = prompts.pop("Testing on held-out pairs")
+    assert prompts["Choosing"] and prompts["Choosing edges"] and not any(own & held_out for own in prompts.values())
 
 
 @pytest.mark.parametrize("form", ["one prompt", "first token", "lengths", "ids", "one answer"])
@@ -235,6 +258,7 @@ def test_its_files_hold_the_result_and_labels_stay_text(found, tmp_path):
     result.features[0].label = result.edges[0].source_label = result.settings["pairs"] = HOSTILE
     attribution_files.write(result)
     assert pd.read_csv("features.csv").label[0] == f"'{HOSTILE}" and result.to_frame().label[0] == HOSTILE
+    assert "<b>" not in (tmp_path / "mechanism.html").read_text()
     if shutil.which("pdflatex"):
         parts = "".join(rf"\input{{{path.name}}}" for path in tmp_path.glob("*.tex"))
         paper = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{parts}\end{{document}}"

@@ -8,6 +8,7 @@ def doubts(header: folders.Header) -> list[str]:
     if header.format_version > 1:
         return []
     return [
-        "An earlier release could join an answer to its prompt without its space, or find no behaviour in pairs that "
-        "cannot show one. Run `tempsae attribute` again, with --overwrite to replace this folder."
+        "An earlier release could join an answer to its prompt without its space, find no behaviour in pairs that "
+        "cannot show one, or give estimates that swaps refute. Run `tempsae attribute` again, with --overwrite to "
+        "replace this folder."
     ]
