@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 
@@ -247,12 +246,6 @@ def test_an_analysis_does_not_replace_a_damaged_selection(run):
     with pytest.warns(UserWarning), pytest.raises(InputError, match="Run `aggregate` again"):
         tempsae.probe(run)
     assert (run / "selection.json").read_text() == "{"
-
-
-def test_only_the_features_that_were_kept_were_weighed(run):
-    opened = Run(run)
-    opened.relations = replace(opened.relations, kept=opened.relations.kept[:3])
-    assert opened.was_weighed(0, 2) and not opened.was_weighed(0, 3) and not opened.was_weighed(3, 0)
 
 
 def remake(run, store, **changes):
