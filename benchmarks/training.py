@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks import twins
 from benchmarks.findings import Row, verdict
 from benchmarks.measuring import apart, clock, rate
 from benchmarks.peers import PEERS
@@ -17,13 +19,14 @@ from tempsae.base.ranks import ALONE
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
-from tempsae.kernels import matmul
+from tempsae.kernels import matmul, shortlist
 from tempsae.sequences.batch import Batch
 from tempsae.settings.training import TrainSettings
 from tempsae.store.reader import Store
 from tempsae.store.split import first_tokens, split
 
 LATENTS, BATCH = 3072, 2048
+DEFAULT_BATCH = 1024  # of a default run on a store of a few million tokens
 DENSE_FLOP = 1.19e9  # a token, forward and backward, with dense B and M at the paper's shape
 EXPLAINED_SLACK = 0.005
 _FLOOR_SECONDS = 1.5  # of training between two timings of the floor
@@ -43,6 +46,12 @@ def measure(store: Path, tokens: int, device: torch.device) -> Iterator[Row]:
     alone, peak = apart(_train, "tempsae", store, tokens, 0.0, device)
     for call, rates in alone.floors.items():
         yield Row("stage 1, alpha 0", alone.rate, f"the encoder's product, by {call}", fmean(rates), 0.75, peak)
+    for alpha in (0.1, 0.0):
+        small, peak = apart(_train, "tempsae", store, tokens // 2, alpha, device, DEFAULT_BATCH)
+        what, product = f"stage 1, alpha {alpha:g}, batch {DEFAULT_BATCH}", max(map(fmean, small.floors.values()))
+        yield Row(what, small.rate, "the encoder's product", product, None if alpha else 0.75, peak)
+    if device.type == "cpu":
+        yield from apart(twins.measure, store, LATENTS, DEFAULT_BATCH).value
     for name in PEERS:
         peer, peak = apart(_train, name, store, tokens, 0.0, device)
         quality = verdict(-EXPLAINED_SLACK, alone.explained >= peer.explained - EXPLAINED_SLACK)
@@ -88,19 +97,21 @@ def _used(batch: Batch) -> Tensor:
     return batch.activations[rows.cummax(0).values.maximum(batch.mask.int().argmax())]
 
 
-def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device) -> Trained:
+def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device, batch: int = BATCH) -> Trained:
     devices.choose(str(device))  # so that this process's clock waits for that GPU
     store = Store(path)
     parts = split(store)
 
     def train(tokens: int, floor: _Floor) -> Callable[[Tensor], Tensor]:
-        settings = TrainSettings(path, alpha=alpha, tokens=tokens, batch_size=BATCH)
-        plan = Plan.of(settings, LATENTS, store.width, store.tokens)
+        settings = TrainSettings(path, alpha=alpha, tokens=tokens, batch_size=batch)
+        plan = Plan.of(settings, LATENTS, store.width, store.tokens).settled()
+        plan = replace(plan, lead_in=0) if alpha else plan
         loader = Loader(store, parts.training, plan, device, ALONE)
         if who != "tempsae":
             torch.manual_seed(0)
             return PEERS[who](map(_used, loader.batches(0)), plan, store.width, device)
         trainer = Trainer(plan, store.width, loader, device, ALONE)
+        trainer.model.shortlist = shortlist.fastest(trainer.model.W_enc, plan.topk, batch)
         for _ in trainer.run():
             floor.sample()
         dictionary = trainer.model.dictionary()

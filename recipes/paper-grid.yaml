@@ -10,6 +10,7 @@ train:
   alpha: 0.1
   lr: 0.01
   weight_decay: 1e-4
+  settle: false
   tokens: 50M
 aggregate:
   rank: standardised

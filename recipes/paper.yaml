@@ -14,6 +14,7 @@ train:
   beta: 0.01
   lr: 0.01
   weight_decay: 1e-4
+  settle: false
   tokens: 50M
   seed: 123
 aggregate:

@@ -121,7 +121,7 @@ def on_both(command, folder, *arguments, **options):
     return [command(*arguments, out=folder / name, device=name, **options) for name in ("cpu", "cuda")]
 
 
-@pytest.mark.parametrize("changes", [{}, {"alpha": 0}, {"topk": 0}])
+@pytest.mark.parametrize("changes", [{}, {"alpha": 0, "settled": True}, {"topk": 0}])
 def test_no_step_waits_and_nor_does_the_work_between_them(gpu, array_store, monkeypatch, changes):
     monkeypatch.setattr("tempsae.fit.joint.trainer._SETTLING_STEPS", 0)
     trainer = trainer_on(gpu, array_store, **changes)
@@ -134,9 +134,10 @@ def test_no_step_waits_and_nor_does_the_work_between_them(gpu, array_store, monk
     assert {tensor.dtype for tensor in trainer.state().values() if tensor.is_floating_point()} == {torch.float32}
 
 
-def trainer_on(device, path, **changes):
+def trainer_on(device, path, settled=False, **changes):
     store = tempsae.open_store(path)
     plan = Plan.of(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
+    plan = plan.settled() if settled else plan
     return Trainer(plan, store.width, Loader(store, split(store).training, plan, device, ALONE), device, ALONE)
 
 

@@ -1,6 +1,6 @@
 """What one `train` works from, all opened before any work: its data, its SAE if any, and its folder."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from tempsae.base import devices
 from tempsae.base.ranks import ALONE, Ranks
 from tempsae.fit.joint.plan import FEATURES_PER_DIMENSION, Plan
 from tempsae.model.dictionary import Dictionary
+from tempsae.runs import migrations
 from tempsae.saes import pretrained
 from tempsae.settings.training import STREAM_OPTIONS, TrainSettings
 from tempsae.store.dtype import settle_dtype
@@ -61,7 +62,18 @@ class TrainingJob:
             settle_dtype([source.extraction], lambda: [folder() / "text"], settings, settings.overwrite)
         doubts += source.site.doubts if source.site else []
         about_sae = {"neuronpedia": sae.neuronpedia} if sae else {}
-        return cls(settings, source, latents, identity(), folder(), device, ranks, frozen, about_sae, doubts)
+        job = cls(settings, source, latents, identity(), folder(), device, ranks, frozen, about_sae, doubts)
+        if settings.solver == "adam" and not sae:
+            job._decide_settling()
+        return job
+
+    def _decide_settling(self) -> None:
+        """The choice is recorded even at its default, though only --no-settle changes a folder's name."""
+        if not self.settings.overwrite and migrations.began_before_settling(self.folder):
+            self.settings = replace(self.settings, settle=False)
+            self.identity.pop("settle", None)
+        else:
+            self.identity["settle"] = self.settings.settle
 
     @cached_property
     def store(self) -> Store:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tempsae.artifacts import files, folders
 from tempsae.base import progress
@@ -16,9 +17,11 @@ from tempsae.fit.joint.loop import run_stage1
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import default_penalty, refit
+from tempsae.kernels import shortlist, topk
 from tempsae.lm import vocabulary
 from tempsae.model.dictionary import Dictionary
 from tempsae.model.fitted import Model
+from tempsae.model.objective import Objective
 from tempsae.model.relations import Relations
 from tempsae.model.usage import Usage
 from tempsae.runs.folder import CHECKPOINT, GROUPS, finish_run
@@ -78,13 +81,28 @@ def _by_adam(job: TrainingJob) -> _Fitted:
         progress.warn("A step takes at least one whole sequence, so longer ones repeat. Raise --batch-size.")
     loader = Loader(job.store, job.split.training, plan, job.device, job.ranks)
     trainer = Trainer(plan, job.source.width, loader, job.device, job.ranks)
+    trainer.model.shortlist = _shortlist(job, trainer.model)
     resumed, rate = run_stage1(trainer, job.store, job.folder, job.ranks, settings.checkpoint_every, settings.wandb)
     model = trainer.model
-    facts = {"plan": asdict(plan), "steps": plan.steps, "tokens": plan.tokens, "tokens_per_second": rate}
+    chosen = asdict(plan) | {"shortlist": model.shortlist}
+    facts = {"plan": chosen, "steps": plan.steps, "tokens": plan.tokens, "tokens_per_second": rate}
     if settings.refit:
         return _Fitted(model.dictionary(), facts, None, resumed)
     own = partial(Relations.of, model.edges(), plan.tau, order=model.order.cpu().numpy())
     return _Fitted(model.dictionary(), facts | {"relations": "joint"}, own, resumed)
+
+
+def _shortlist(job: TrainingJob, model: Objective) -> str:
+    """The leader's choice, unless a checkpoint then brings its own."""
+    wanted: str = job.settings.shortlist
+    if wanted == "fastest":
+        wanted = shortlist.fastest(model.W_enc, model.k, max(1, job.plan.batch_size // job.ranks.size))
+    job.ranks.agree(place := torch.tensor(topk.SHORTLISTS.index(wanted), device=job.device))
+    chosen = topk.SHORTLISTS[int(place)]
+    if chosen in topk.shortlists(model.W_enc, model.k):
+        return chosen
+    progress.warn(f"There is no {chosen} shortlist for this device and shape, so training uses none.")
+    return "float32"
 
 
 def _by_ica(job: TrainingJob) -> _Fitted:

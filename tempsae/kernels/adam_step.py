@@ -14,6 +14,15 @@ def normalise(start: int, stop: int, x: np.ndarray, mean: np.ndarray, factor: np
 
 
 @kernel
+def jitter(start: int, stop: int, u: np.ndarray, draws: np.ndarray, starts: np.ndarray, read: np.ndarray) -> None:
+    for t in range(start, stop):
+        row, out, window = u[t], read[t], draws[starts[t] :]
+        length = np.sqrt(_dot(row, row))
+        for c in range(len(row)):
+            out[c] = row[c] + length * window[c]
+
+
+@kernel
 def reconstruct(
     start: int,
     stop: int,
@@ -73,9 +82,11 @@ def update(
     firsts: np.ndarray,
     seconds: np.ndarray,
     constants: np.ndarray,
+    decoder: np.ndarray,
     unit: bool,
 ) -> None:
-    beta1, new1, beta2, new2, rate, eps, kept = constants
+    """Rows of the decoder are `unit`. The encoder's lose `pull` of the part that is not along their decoder row."""
+    beta1, new1, beta2, new2, rate, eps, kept, pull = constants
     slope = np.empty(matrix.shape[1], np.float32)
     for j in range(start, stop):
         row, first, second = matrix[j], firsts[j], seconds[j]
@@ -90,6 +101,11 @@ def update(
             shrink = np.float32(1) / np.sqrt(_dot(row, row))
             for c in range(len(row)):
                 row[c] *= shrink
+        elif pull:
+            partner = decoder[j]
+            along = _dot(row, partner)
+            for c in range(len(row)):
+                row[c] += pull * (along * partner[c] - row[c])
 
 
 @kernel

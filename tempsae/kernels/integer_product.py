@@ -1,4 +1,4 @@
-"""A rough x weight^T + bias from 8-bit integers, which x86 processors multiply about twice as fast as floats.
+"""A rough x weight^T + bias from 8-bit integers, which x86 processors multiply up to twice as fast as floats.
 
 Each column of x is scaled to 7 bits, and that scale moves into the weights, each of whose rows is then scaled to 8.
 With more bits the sums would saturate on AVX2. The result is off by about 2% of its spread, which is enough for a
@@ -14,16 +14,14 @@ from torch import Tensor
 
 from tempsae.kernels.threads import kernel, spread
 
-_WIDE = 640  # inputs, from which it saves clearly more than its conversions cost
-_ROWS = 256  # at a time, so that the result stays in the cache
+_ROWS = 1024  # at a time. With fewer, a second thread can make it slower than one
 _MULTIPLE = 32  # of rows, since oneDNN compiles code for each shape
 _ZERO = 64  # x is unsigned
 
 
-def suits(weight: Tensor) -> bool:
+def is_available() -> bool:
     on_x86 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    is_wide = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[-1] >= _WIDE
-    return on_x86 and is_wide and hasattr(torch.ops.onednn, "qlinear_pointwise")
+    return on_x86 and hasattr(torch.ops.onednn, "qlinear_pointwise")
 
 
 def in_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:

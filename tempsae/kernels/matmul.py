@@ -14,7 +14,6 @@ from tempsae.base import devices
 from tempsae.kernels.process import amd_with_avx512
 
 _LARGE = 1 << 24  # multiplications, from which a product repays compiling code for its shape
-_WIDE = 512  # inputs, from which bfloat16 saves more than its conversions cost
 _CELLS, _CACHED_CELLS = 8 << 20, 1 << 20  # of output at a time
 _kept = threading.local()
 
@@ -60,10 +59,9 @@ def in_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
             yield torch.addmm(bias, piece, weight.T, out=_kept.buffer[: len(piece) * n].view(len(piece), n))
 
 
-def has_rough(weight: Tensor) -> bool:
-    """Whether `in_rough_pieces` can run, and is about twice as fast as `in_pieces`."""
-    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[-1] >= _WIDE
-    return ONEDNN and suits and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def has_rough() -> bool:
+    """Whether `in_rough_pieces` can run."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def in_rough_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:

@@ -15,8 +15,8 @@ from tempsae.base import devices
 from tempsae.kernels import integer_product, matmul
 from tempsae.kernels.threads import kernel, spread
 
+SHORTLISTS = ("float32", "bfloat16", "int8")  # a checkpoint keeps its place here
 _LANES = 128
-_SHORTLIST_COST = 48  # a place's float32 value takes no longer than bfloat16 saves on this many features
 
 
 def top_indices(pre: Tensor, k: int) -> Tensor:
@@ -122,21 +122,30 @@ def _sample(start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np
             out[t, a] = total
 
 
-def top(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _places(k: int) -> int:
+    return k + 4 + k // 8
+
+
+def shortlists(weight: Tensor, k: int) -> list[str]:
+    """The numbers in which `top` can shortlist here. With float32 it needs no shortlist."""
+    if not (weight.is_cpu and k and 2 * _places(k) <= _LANES <= len(weight) // 2):
+        return ["float32"]
+    return ["float32", *["bfloat16"] * matmul.has_rough(), *["int8"] * integer_product.is_available()]
+
+
+def top(x: Tensor, weight: Tensor, bias: Tensor, k: int, shortlist: str = "float32") -> tuple[Tensor, Tensor]:
     """The values and indices of the k largest of x weight^T + bias.
 
-    Where bfloat16 or 8-bit integers are faster, they draw up a shortlist, and float32 chooses from that. The result
-    is `top_plain`'s unless the entries within their rounding of the k-th outnumber the shortlist's spare places.
+    bfloat16 or 8-bit integers may draw up a `shortlist`, from which float32 chooses. The result is `top_plain`'s
+    unless the entries within their rounding of the k-th outnumber the shortlist's spare places.
     """
-    places = k + 4 + k // 8
-    is_worth_it = len(weight) >= _SHORTLIST_COST * places and 2 * places <= _LANES
-    if is_worth_it and matmul.has_rough(weight):
-        rough: Iterator[Tensor] = map(_as_ranks, matmul.in_rough_pieces(x, weight, bias))
-    elif is_worth_it and integer_product.suits(weight):
-        rough = integer_product.in_pieces(x, weight, bias)
-    else:
+    if shortlist == "float32":
         return top_plain(x, weight, bias, k)
-    indices = torch.cat([top_indices(pre, places) for pre in rough])
+    if shortlist == "bfloat16":
+        rough: Iterator[Tensor] = map(_as_ranks, matmul.in_rough_pieces(x, weight, bias))
+    else:
+        rough = integer_product.in_pieces(x, weight, bias)
+    indices = torch.cat([top_indices(pre, _places(k)) for pre in rough])
     values = sample(indices, x, weight) + bias[indices]
     spread(_move_largest_first, len(x), values, indices, k)
     return values[:, :k].contiguous(), indices[:, :k].contiguous()
@@ -177,18 +186,18 @@ class TopK(torch.autograd.Function):
     """`top`, with gradients for the weight and the bias."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        values, indices = top(x, weight, bias, k)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int, shortlist: str) -> tuple[Tensor, Tensor]:
+        values, indices = top(x, weight, bias, k, shortlist)
         ctx.save_for_backward(x, indices)
         ctx.n = len(weight)
         ctx.mark_non_differentiable(indices)
         return values, indices
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, Tensor, Tensor, None, None]:
         x, indices = ctx.saved_tensors
         bias = grad.new_zeros(ctx.n).index_add_(0, indices.flatten(), grad.flatten())
-        return None, combine_transposed(indices, grad, x, ctx.n), bias, None
+        return None, combine_transposed(indices, grad, x, ctx.n), bias, None, None
 
 
 class Decode(torch.autograd.Function):

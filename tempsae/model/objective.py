@@ -6,6 +6,7 @@ The terms in u, e and z are means over the used tokens. With unit decoder rows |
 term is near 1 at any width. For dense codes (k = 0), read n for k.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,8 @@ class Objective(nn.Module):
         """Without `relate` there are no relations, and e is z."""
         super().__init__()
         self.k = k
+        self.relates = relate  # a trainer may turn it off while the relations are all 0
+        self.shortlist = "float32"  # as in `topk.top`
         slots = (min(SLOTS, n) if k else n) if relate else 0
         self.W_enc = nn.Parameter(torch.zeros(n, width))
         self.b_enc = nn.Parameter(torch.zeros(n))
@@ -56,10 +59,6 @@ class Objective(nn.Module):
         self.register_buffer("targets", torch.zeros(tau + 1, n, slots if k else 0, dtype=torch.int32))
         self.register_buffer("order", torch.arange(n))
 
-    @property
-    def relates(self) -> bool:
-        return self.relations.numel() > 0
-
     def normalise(self, batch: Batch) -> Tensor:
         """u, with masked rows at zero."""
         return (batch.activations - self.mean).mul_((batch.mask / self.scale)[:, None])
@@ -70,14 +69,19 @@ class Objective(nn.Module):
             with devices.autocast(u.device):
                 z = nn.functional.linear(u, self.W_enc, self.b_enc).to(u.dtype) * mask[:, None]
                 return torch.arange(z.shape[1], device=z.device).expand_as(z), z, (z @ self.W_dec).to(u.dtype)
-        values, indices = topk.TopK.apply(u, self.W_enc, self.b_enc, self.k)
+        values, indices = topk.TopK.apply(u, self.W_enc, self.b_enc, self.k, self.shortlist)
         z = values.relu() * mask[:, None]
         return indices, z, topk.Decode.apply(indices, z, self.W_dec)
 
-    def forward(self, batch: Batch, used: Tensor, share: float = 1.0) -> LossTerms:
-        """`used` counts the used tokens of the whole step. Of the penalty on B and M, this batch bears `share`."""
+    def forward(
+        self, batch: Batch, used: Tensor, share: float = 1.0, disturb: Callable[[Tensor], Tensor] | None = None
+    ) -> LossTerms:
+        """`used` counts the used tokens of the whole step. Of the penalty on B and M, this batch bears `share`.
+
+        With `disturb`, the encoder reads disturb(u), and the decoder must still rebuild u.
+        """
         u = self.normalise(batch)
-        indices, z, decoded = self.autoencode(u, batch.mask)
+        indices, z, decoded = self.autoencode(disturb(u) if disturb else u, batch.mask)
         squared_error = ((decoded + self.b_dec - u) * batch.mask[:, None]).square().sum()
         return self.terms(batch, indices, z, squared_error, used, share)
 
@@ -98,9 +102,11 @@ class Objective(nn.Module):
         return LossTerms(squared_error / used, noise_l1 / per_code, sizes[1:].sum(), sizes[0], code_l1 / per_code)
 
     @torch.no_grad()
-    def constrain(self) -> None:
-        """Unit decoder rows, and `constrain_relations`."""
+    def constrain(self, pull: float = 0.0) -> None:
+        """Unit decoder rows, and `constrain_relations`. An encoder row loses `pull` of its part off its decoder row."""
         self.W_dec.div_(self.W_dec.norm(dim=1, keepdim=True))
+        if pull:
+            self.W_enc.lerp_(torch.linalg.vecdot(self.W_enc, self.W_dec)[:, None] * self.W_dec, pull)
         self.constrain_relations()
 
     @torch.no_grad()

@@ -83,6 +83,7 @@ def _default_out(recipe: Recipe) -> Path:
         for name, entry in recipe.steps.get(step, {}).items()
         if not settable(step)[name].about.incidental and entry.value not in (None, settable(step)[name].default)
     }
+    decisive.pop("train.settle", None)  # the paper's recipes keep the folders that they had without it
     grid = [[*key, axis.value] for key, axis in recipe.grid.items()]
     return folders.default_name("runs", recipe.name[:_LONGEST_NAME], {**decisive, "grid": grid})
 

@@ -10,7 +10,8 @@ from tempsae.settings.model import SiteOptions
 from tempsae.settings.text import GroupedTextOptions
 
 STREAM_OPTIONS = decisive(SiteOptions, GroupedTextOptions)  # with which `train` runs the model, and reads no store
-_JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", "lr", "weight_decay", "batch_size", "checkpoint_every", "wandb")
+_ADAM_OPTIONS = ("lr", "weight_decay", "batch_size", "settle", "shortlist", "checkpoint_every", "wandb")
+_JOINT_OPTIONS = ("topk", "alpha", "beta", "gamma", *_ADAM_OPTIONS)
 
 
 @dataclass
@@ -41,12 +42,15 @@ class TrainSettings(SiteOptions, GroupedTextOptions):
     weight_decay: Annotated[float, About("Adam's decoupled weight decay.", least=0)] = 0.0
     tokens: Annotated[
         int | None,
-        About("Tokens to see, over several epochs if need be. By default set by the store's size.", least=1),
+        About("Tokens to see, over several epochs if need be. By default set by the store and --latents.", least=1),
     ] = None
     batch_size: Annotated[
         int | None,
         About("Tokens in a step, over all processes. By default set by the run's length.", least=1),
     ] = None
+    settle: Annotated[
+        bool, About("Train so that features recur under another seed. --no-settle trains as the paper's recipes do.")
+    ] = True
     seed: common.Seed = common.SEED
     solver: Annotated[
         Literal["adam", "ica"], About("adam trains a sparse dictionary; ica solves the square linear case.")
@@ -61,6 +65,10 @@ class TrainSettings(SiteOptions, GroupedTextOptions):
     ] = 5_000_000
     sae: Annotated[Location | None, About("Freeze this SAE (a folder or RELEASE:ID) and fit only B and M.")] = None
     keep: Annotated[int | None, About("Relate only the SAE's N most frequent features.", least=1)] = None
+    shortlist: Annotated[
+        Literal["fastest", "float32", "bfloat16", "int8"],
+        About("The numbers in which a CPU shortlists each token's features. By default timed.", incidental=True),
+    ] = "fastest"
     checkpoint_every: Annotated[int, About("Steps between checkpoints.", least=1, incidental=True)] = 200
     wandb: Annotated[str | None, About("Also log to this Weights & Biases project.", incidental=True)] = None
     out: common.Out = None

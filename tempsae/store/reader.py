@@ -49,6 +49,15 @@ class Index:
     document: np.ndarray
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """Of each of the sequences `ids`, `length` tokens from its position `first`."""
+
+    ids: np.ndarray
+    first: np.ndarray
+    length: np.ndarray
+
+
 class Store:
     """A finished store. Every shard is checked against its checksum before any is read, except within `checking`."""
 
@@ -166,13 +175,21 @@ class Store:
 
     def read(self, ids: np.ndarray, device: torch.device = devices.CPU) -> Batch:
         """The sequences `ids`, in that order."""
-        return next(self._batches([(ids, self._columns(ids, device))], device))
+        return next(self._batches([(ids, self._columns(self._whole(ids), device))], device))
 
     def batches(self, groups: Iterable[np.ndarray], device: torch.device) -> Iterator[Batch]:
         """`read` for each group of sequences. Other threads read the files, a few batches ahead."""
+        return self.pieces(map(self._whole, groups), device)
+
+    def pieces(self, groups: Iterable[Pieces], device: torch.device) -> Iterator[Batch]:
+        """As `batches`, with each piece as a sequence of its own. A `LiveStore` can read only whole ones."""
         _ = self.index  # in this thread
         threads = 1 if device.type == "cpu" else _READERS
-        return self._batches(background.mapped(lambda ids: (ids, self._columns(ids, device)), groups, threads), device)
+        read = background.mapped(lambda pieces: (pieces.ids, self._columns(pieces, device)), groups, threads)
+        return self._batches(read, device)
+
+    def _whole(self, ids: np.ndarray) -> Pieces:
+        return Pieces(ids, np.zeros_like(ids), self.index.length[ids])
 
     def _batches(self, read: Iterable[tuple[np.ndarray, Columns]], device: torch.device) -> Iterator[Batch]:
         """Columns travel to the device as stored, and are widened there."""
@@ -184,9 +201,10 @@ class Store:
                 activations *= devices.send(columns["scale"], device)[:, None]
             yield replace(sent, activations=activations, tokens=sent.tokens.long())
 
-    def _columns(self, ids: np.ndarray, device: torch.device) -> Columns:
-        """The shards' per-token tensors for these sequences, and each token's position and document."""
-        home, row, length = self.index.shard[ids], self.index.start[ids], self.index.length[ids]
+    def _columns(self, pieces: Pieces, device: torch.device) -> Columns:
+        """The shards' per-token tensors for these pieces, and each token's position and document."""
+        ids, length = pieces.ids, pieces.length
+        home, row = self.index.shard[ids], self.index.start[ids] + pieces.first
         place = np.cumsum(length) - length
         columns = self._shards[0].buffers(int(length.sum()), device)
         first = np.flatnonzero(np.diff(home, prepend=-1) | np.diff(row - place, prepend=0))  # of each unbroken run

@@ -39,7 +39,7 @@ def solve(settings: SynthSettings, device: torch.device, folder: Path, identity:
         array, store = Path(name) / "observed.npy", Path(name) / "store"
         np.save(array, world.codes(sequences, generator) @ world.directions)
         ArrayFile(array).write(store, overwrite=False)
-        training = TrainSettings(store, latents=n, topk=min(_TOPK, n), tau=TAU, seed=settings.seed)
+        training = TrainSettings(store, latents=n, topk=min(_TOPK, n), tau=TAU, seed=settings.seed, settle=False)
         job = TrainingJob(training, Store(store), n, identity, folder, device)
         checks.check_data(job)
         fit_run(job)

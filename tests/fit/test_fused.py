@@ -12,9 +12,10 @@ from tempsae.settings.training import TrainSettings
 from tests.model.test_objective import TAU, WIDTH, batch_of, random_objective
 
 
-def trainer_of(n, k, alpha):
+def trainer_of(n, k, alpha, settled=True):
     settings = TrainSettings("store", topk=k, tau=TAU, alpha=alpha, gamma=0.02, weight_decay=0.1, tokens=2000)
-    trainer = Trainer(Plan.of(settings, n, WIDTH, 2000), WIDTH, None, torch.device("cpu"), ALONE)
+    plan = Plan.of(settings, n, WIDTH, 2000)
+    trainer = Trainer(plan.settled() if settled else plan, WIDTH, None, torch.device("cpu"), ALONE)
     start = random_objective(n, k).state_dict()
     start["b_enc"] -= 0.4  # so that ReLU drops some of the k
     trainer.model.load_state_dict(
@@ -30,11 +31,11 @@ def after_steps(trainer):
 
 
 @pytest.mark.parametrize(("n", "k"), [(37, 5), (301, 3), (9, 9)])
-@pytest.mark.parametrize("alpha", [0, 0.3])
-def test_the_fused_step_matches_its_twin(n, k, alpha, monkeypatch):
-    fused = after_steps(trainer_of(n, k, alpha))
+@pytest.mark.parametrize(("alpha", "settled"), [(0, True), (0.3, True), (0.3, False)])
+def test_the_fused_step_matches_its_twin(n, k, alpha, settled, monkeypatch):
+    fused = after_steps(trainer_of(n, k, alpha, settled))
     monkeypatch.setattr(Trainer, "_update", Trainer._update_plain)
-    plain = after_steps(trainer_of(n, k, alpha))
+    plain = after_steps(trainer_of(n, k, alpha, settled))
     assert not torch.equal(plain[1]["W_enc"], trainer_of(n, k, alpha).model.W_enc)
     torch.testing.assert_close(fused[0], plain[0])
     for name, theirs in plain[1].items():

@@ -4,7 +4,7 @@ The gradient of each [n, d] matrix is a sparse product. So one of its rows is su
 while it is in the cache. The plain twin is autograd with PyTorch's AdamW, which a GPU and dense codes use.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from tempsae.base.ranks import Ranks
+from tempsae.fit.joint.jitter import Jitter
 from tempsae.kernels import adam_step, topk
 from tempsae.kernels.threads import spread
 from tempsae.model.objective import LossTerms, Objective
@@ -35,13 +36,21 @@ class Gradient(NamedTuple):
 
 
 def backward(
-    model: Objective, batch: Batch, used: Tensor, share: float, weights: tuple[float, float, float]
+    model: Objective,
+    batch: Batch,
+    jitter: Jitter | None,
+    used: Tensor,
+    share: float,
+    weights: tuple[float, float, float],
 ) -> tuple[LossTerms, Gradient, Gradient]:
     """The loss's terms, and the gradients of W_enc and W_dec. The other parameters get theirs as `grad`."""
     with torch.no_grad():
         u = torch.empty(batch.activations.shape)
         spread(adam_step.normalise, len(u), batch.activations.contiguous(), model.mean, batch.mask / model.scale, u)
-        values, indices = topk.TopK.apply(u, model.W_enc, model.b_enc, model.k)
+        read = torch.empty_like(u) if jitter else u
+        if jitter:
+            spread(adam_step.jitter, len(u), u, *jitter, read)
+        values, indices = topk.top(read, model.W_enc, model.b_enc, model.k, model.shortlist)
         z = values.relu() * batch.mask[:, None]
         error, squares, along = torch.empty_like(u), torch.empty(len(u)), torch.empty_like(z)
         spread(
@@ -55,13 +64,19 @@ def backward(
             torch.from_numpy, adam_step.by_feature(*(entry.numpy() for entry in entries), len(model.W_dec))
         )
         model.b_dec.grad = error.sum(0) * (2 / used)
-    return terms, Gradient(starts, tokens, slopes, u), Gradient(starts, tokens, values * (2 / used), error)
+    return terms, Gradient(starts, tokens, slopes, read), Gradient(starts, tokens, values * (2 / used), error)
 
 
-def update(weight: Tensor, gradient: Gradient, state: dict[str, Tensor], group: dict[str, Any], unit: bool) -> None:
-    """An AdamW step, on PyTorch's own `state` and `group`. `unit` rows only turn, and keep a length of 1."""
-    step, lr, (beta1, beta2) = float(state["step"].add_(1)), group["lr"], group["betas"]
-    correction = (1 - beta2**step) ** 0.5
-    rate, eps, kept = lr * correction / (1 - beta1**step), group["eps"] * correction, 1 - lr * group["weight_decay"]
-    constants = np.array([beta1, 1 - beta1, beta2, 1 - beta2, rate, eps, kept], np.float32)
-    spread(adam_step.update, len(weight), *gradient, weight, state["exp_avg"], state["exp_avg_sq"], constants, unit)
+def update(model: Objective, encoder: Gradient, decoder: Gradient, adam: torch.optim.AdamW, pull: float) -> None:
+    """An AdamW step of the two matrices, on `adam`'s own state, and then `Objective.constrain` for them."""
+    group = adam.param_groups[0]
+    lr, (beta1, beta2) = group["lr"], group["betas"]
+    for weight, gradient in ((model.W_dec, decoder), (model.W_enc, encoder)):
+        state = adam.state[weight]
+        step = float(state["step"].add_(1))
+        correction = (1 - beta2**step) ** 0.5
+        rate, eps = lr * correction / (1 - beta1**step), group["eps"] * correction
+        kept = 1 - lr * group["weight_decay"]
+        constants = np.array([beta1, 1 - beta1, beta2, 1 - beta2, rate, eps, kept, pull], np.float32)
+        matrices = (weight, state["exp_avg"], state["exp_avg_sq"])
+        spread(adam_step.update, len(weight), *gradient, *matrices, constants, model.W_dec, weight is model.W_dec)

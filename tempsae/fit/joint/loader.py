@@ -1,11 +1,14 @@
 """Stage 1's batches: whole sequences, shuffled across the store anew in each epoch.
 
+The tokens of one sequence are alike, and their bursts knock rare features about. So a lead-in, which needs no
+context, draws short pieces from all over the store.
+
 A step's batch depends on its number alone, so a checkpoint's step is also its place in the data.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -13,14 +16,18 @@ import torch
 from tempsae.base.ranks import Ranks
 from tempsae.fit.joint.plan import Plan
 from tempsae.sequences.batch import Batch
-from tempsae.store.reader import Store
+from tempsae.store.reader import LiveStore, Pieces, Store
 from tempsae.store.split import first_tokens
+
+_PIECES = 256  # in a step of the lead-in
+_CACHED_BYTES = 8 << 30  # a larger store may not stay in memory, and scattered reads of a disk are slow
 
 
 class Loader:
     def __init__(self, store: Store, ids: np.ndarray, plan: Plan, device: torch.device, ranks: Ranks) -> None:
         self._store, self._ids, self._plan, self._device, self._ranks = store, ids, plan, device, ranks
         self._epoch_tokens = int(store.index.length[ids].sum())
+        self._piece_length = max(1, plan.batch_size // _PIECES)
         self._epoch = lru_cache(2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -44,8 +51,28 @@ class Loader:
         everyone = self.sequences(step)
         return mine if len(mine := everyone[self._ranks.rank :: self._ranks.size]) else everyone[:1]
 
+    @cached_property
+    def _pieces_before(self) -> np.ndarray:
+        """For each sequence, and then in all."""
+        return np.append(0, np.cumsum(-(-self._store.index.length[self._ids] // self._piece_length)))
+
+    def pieces(self, step: int) -> Pieces:
+        """This rank's share of a step of the lead-in."""
+        before, size, ranks = self._pieces_before, self._piece_length, self._ranks
+        count = max(ranks.size, round(self._plan.batch_size * before[-1] / self._epoch_tokens))
+        drawn = np.sort(np.random.default_rng([self._plan.seed, 3, step]).integers(before[-1], size=count))
+        mine = drawn[ranks.rank :: ranks.size]
+        place = np.searchsorted(before, mine, side="right") - 1
+        ids, first = self._ids[place], (mine - before[place]) * size
+        return Pieces(ids, first, np.minimum(size, self._store.index.length[ids] - first))
+
     def batches(self, first_step: int) -> Iterator[Batch]:
         """This rank's share of each step."""
+        store = self._store
+        if not isinstance(store, LiveStore) and 2 * store.tokens * store.width <= _CACHED_BYTES:
+            steps = range(first_step, self._plan.lead_in)
+            yield from store.pieces(map(self.pieces, steps), self._device) if steps else ()
+            first_step += len(steps)
         steps = range(first_step, self._plan.steps)
         for step, batch in zip(steps, self._store.batches(map(self._share, steps), self._device), strict=True):
             idle = self._ranks.rank and len(self.sequences(step)) <= self._ranks.rank

@@ -21,6 +21,7 @@ from tempsae.base.errors import TempsaeError
 from tempsae.base.ranks import Ranks
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.trainer import Trainer
+from tempsae.kernels import topk
 from tempsae.model.objective import LossTerms
 from tempsae.runs.folder import CHECKPOINT, LOG, read_log
 from tempsae.store.reader import Store
@@ -54,7 +55,9 @@ def run_stage1(
             if last or (step % checkpoint_every == 0 and store.checked):
                 if saving:  # one copy of the weights at a time
                     futures.wait([saving])
-                saving = behind.submit(journal.save, step, devices.fetch_later(trainer.state()))
+                saving = behind.submit(
+                    journal.save, step, trainer.model.shortlist, devices.fetch_later(trainer.state())
+                )
         behind.wait()
         seconds = time.perf_counter() - started
     return resumed, (plan.steps - resumed) * plan.batch_size / seconds or None
@@ -78,8 +81,8 @@ class _Journal:
         self.record(entry | {"dead_share": float(figures["dead_share"]), "lr": plan.lr * plan.rate(step - 1)})
         self.latest = f"loss {loss:.4f}"
 
-    def save(self, step: int, arrived: Callable[[], dict[str, np.ndarray]]) -> None:
-        arrays = arrived() | {"step": np.array(step)}
+    def save(self, step: int, shortlist: str, arrived: Callable[[], dict[str, np.ndarray]]) -> None:
+        arrays = arrived() | {"step": np.array(step), "shortlist": np.array(topk.SHORTLISTS.index(shortlist))}
         self._require_finite(all(np.isfinite(array).all() for array in arrays.values()), step)
         if self.checkpoint:
             files.write_arrays(self.checkpoint, arrays | {"checksum": _digest(arrays)})
@@ -107,13 +110,20 @@ def _restore(trainer: Trainer, path: Path) -> None:
     if not np.array_equal(arrays.pop("checksum", ()), _digest(arrays)):
         raise files.damaged(path, "its content differs from its checksum")
     trainer.restore(int(arrays["step"]), arrays)
+    model = trainer.model
+    kept = topk.SHORTLISTS[arrays["shortlist"].item()] if "shortlist" in arrays else None
+    if kept in topk.shortlists(model.W_enc, model.k):  # another machine may lack it
+        model.shortlist = kept
 
 
 def _wandb_id(folder: Path, trainer: Trainer) -> str:
     """New for each training, and kept for resuming. A checkpoint without one was logged by its folder and plan."""
     if not (path := files.inside(folder, "wandb.json")).exists():
         files.write_json(
-            path, files.fingerprint([folder.resolve(), asdict(trainer.plan)]) if trainer.step else token_hex(8)
+            path,
+            files.fingerprint([folder.resolve(), files.without_defaults(trainer.plan)])
+            if trainer.step
+            else token_hex(8),
         )
     return files.read_record(path, str)
 

@@ -1,7 +1,7 @@
 """Stage 1's settings, with those left open decided from the size of the data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from tempsae.model.objective import SLOTS
@@ -11,6 +11,13 @@ FEATURES_PER_DIMENSION = 4
 _LEAST_TOKENS = 2_000_000  # a small store is repeated to reach this,
 _MOST_EPOCHS = 12  # but no more often than this
 _LEAST_STEPS = 1500  # a short run takes smaller batches to reach this
+
+# Features go on settling long after the loss has stopped falling. docs/method.md has the measurements.
+_SETTLING_TOKENS = 3_000_000  # a shorter run gains nothing from the rest
+_TOKENS_PER_FEATURE, _AMPLE_TOKENS = 4000, 8_000_000
+_SETTLING_STEPS, _SETTLING_BATCH = 8000, 1024  # batches grow beyond this size only to stay near that many steps
+_JITTER, _PULL = 0.3, 2.0
+_JOINT_SHARE, _LEAST_JOINT_STEPS = 0.2, 1200
 
 
 @dataclass(frozen=True)
@@ -26,14 +33,23 @@ class Plan:
     tokens: int
     batch_size: int
     seed: int
+    jitter: float = 0.0  # the length of the lead-in's noise on the encoder's input, as a share of the activation's
+    pull: float = 0.0  # of each encoder row towards its decoder row, as a multiple of the learning rate
+    lead_in: int = 0  # the first steps, which train the dictionary alone and so need no whole sequences
 
     @classmethod
     def of(cls, settings: TrainSettings, latents: int, width: int, training_tokens: int, longest: int = 1) -> Self:
         """`longest` is the length of the longest sequence."""
-        usual = max(training_tokens, min(_LEAST_TOKENS, _MOST_EPOCHS * training_tokens))
-        tokens = settings.tokens or usual
-        batch_size = settings.batch_size or max(256, longest, min(8192, 2 ** round(math.log2(tokens / _LEAST_STEPS))))
-        return cls(
+        may_settle = settings.settle and settings.topk > 0
+        wanted = max(_LEAST_TOKENS, min(_AMPLE_TOKENS, _TOKENS_PER_FEATURE * latents) * may_settle)
+        tokens = settings.tokens or max(training_tokens, min(wanted, _MOST_EPOCHS * training_tokens))
+        settles = may_settle and tokens >= _SETTLING_TOKENS
+        if settles:
+            usual = max(_SETTLING_BATCH, _power_of_two(tokens / _SETTLING_STEPS))
+        else:
+            usual = max(256, _power_of_two(tokens / _LEAST_STEPS))
+        batch_size = settings.batch_size or max(longest, min(8192, usual))
+        plan = cls(
             latents=latents,
             topk=settings.topk,
             tau=settings.tau,
@@ -46,6 +62,12 @@ class Plan:
             batch_size=min(batch_size, tokens),
             seed=settings.seed,
         )
+        return plan.settled() if settles else plan
+
+    def settled(self) -> Self:
+        """With the noise, the pull and the lead-in of a long run."""
+        joint_steps = max(_LEAST_JOINT_STEPS, round(_JOINT_SHARE * self.steps)) if self.alpha else 0
+        return replace(self, jitter=_JITTER, pull=_PULL, lead_in=max(0, self.steps - joint_steps))
 
     @property
     def steps(self) -> int:
@@ -56,9 +78,20 @@ class Plan:
         """Of the loss's terms."""
         return self.alpha, self.beta, self.gamma
 
-    def rate(self, step: int) -> float:
-        """The share of the peak learning rate: a short warm-up, then a straight decay over the second half."""
-        return min(1.0, (step + 1) / min(100, 0.05 * self.steps + 1), 2 * (self.steps - step) / self.steps)
+    def weights_at(self, step: int) -> tuple[float, float, float]:
+        return (0.0, 0.0, self.gamma) if step < self.lead_in else self.weights
+
+    def rate(self, step: int, first: int = 0) -> float:
+        """The share of the peak learning rate: a short warm-up, then a straight decay over the second half.
+
+        That is for weights whose training starts at step `first`.
+        """
+        step, steps = step - first, self.steps - first
+        return min(1.0, (step + 1) / min(100, 0.05 * steps + 1), 2 * (steps - step) / steps)
+
+    def pull_at(self, step: int) -> float:
+        """The share that an encoder row loses, in this step, of its part off its decoder row."""
+        return min(1.0, self.pull * self.lr * self.rate(step))
 
     def memory(self, width: int, fused: bool = True) -> int:
         """Bytes, roughly: weights with their gradients, Adam's state and a checkpoint's copies, and one batch."""
@@ -67,3 +100,7 @@ class Plan:
         if self.alpha and not fused:  # the plain noise term holds every slot of every lag, and a dense e
             per_token += 32 * (self.tau + 1) * self.topk * SLOTS + 16 * self.latents
         return 40 * (2 * self.latents * width + relations) + self.batch_size * per_token
+
+
+def _power_of_two(near: float) -> int:
+    return 2 ** round(math.log2(near))

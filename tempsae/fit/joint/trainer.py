@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tempsae.base.ranks import Ranks
 from tempsae.fit.joint import active_set, fused
+from tempsae.fit.joint.jitter import Jitter, JitterSource
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
 from tempsae.fit.joint.recycling import recycle, retire_copies
@@ -30,10 +31,11 @@ class Trainer:
         self._loader, self._ranks = loader, ranks
         self.model = model = Objective(width, plan.latents, plan.topk, plan.tau, plan.alpha > 0).to(device)
         self._idle = torch.zeros(plan.latents, dtype=torch.int64, device=device)  # steps since each feature fired
+        self._jitter = JitterSource(plan.jitter, width, plan.seed, plan.lead_in, device) if plan.jitter else None
         relations_lr = _RELATIONS_LR / (1 if plan.topk else ((plan.tau + 1) * plan.latents) ** 0.5)
-        groups = [{"params": [model.W_enc, model.b_enc, model.W_dec, model.b_dec], "peak": plan.lr}]
+        groups = [{"params": [model.W_enc, model.b_enc, model.W_dec, model.b_dec], "peak": plan.lr, "first": 0}]
         if model.relates:
-            groups.append({"params": [model.relations], "peak": relations_lr})
+            groups.append({"params": [model.relations], "peak": relations_lr, "first": plan.lead_in})
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=plan.weight_decay, fused=True)
         self._trained = [parameter for group in self._adam.param_groups for parameter in group["params"]]
         for parameter in self._trained:
@@ -60,41 +62,43 @@ class Trainer:
     def run(self) -> Iterator[LossTerms]:
         """Take the remaining steps, yielding this rank's share of the loss terms after each."""
         for batch in self._loader.batches(self.step):
+            self.model.relates = self.plan.alpha > 0 and self.step >= self.plan.lead_in
             self._maintain()
             yield self.take_step(batch)
 
     def take_step(self, batch: Batch) -> LossTerms:
         """One update. It never waits for the device."""
         for group in self._adam.param_groups:
-            group["lr"] = group["peak"] * self.plan.rate(self.step)
+            group["lr"] = group["peak"] * max(0.0, self.plan.rate(self.step, group["first"]))
         self._adam.zero_grad()
         used = self._ranks.sum(batch.mask.sum()).clamp(min=1)
-        terms = (self._update if self.plan.topk and used.is_cpu else self._update_plain)(batch, used)
+        # Noise in the codes would shrink the weights of B and M, so it ends where they start.
+        jitter = self._jitter.at(self.step, batch) if self._jitter and self.step < self.plan.lead_in else None
+        terms = (self._update if self.plan.topk and used.is_cpu else self._update_plain)(batch, jitter, used)
         self._idle.add_(1).mul_(self.model.b_enc.grad == 0)
         self.step += 1
         return LossTerms(*(term.detach() for term in terms))
 
-    def _update(self, batch: Batch, used: Tensor) -> LossTerms:
-        model, adam, ranks = self.model, self._adam, self._ranks
-        terms, encoder, decoder = fused.backward(model, batch, used, 1 / ranks.size, self.plan.weights)
-        for weight, gradient, unit in ((model.W_dec, decoder, True), (model.W_enc, encoder, False)):
-            fused.update(weight, gradient.summed(ranks), adam.state[weight], adam.param_groups[0], unit)
+    def _update(self, batch: Batch, jitter: Jitter | None, used: Tensor) -> LossTerms:
+        model, adam, ranks, weights = self.model, self._adam, self._ranks, self.plan.weights_at(self.step)
+        terms, encoder, decoder = fused.backward(model, batch, jitter, used, 1 / ranks.size, weights)
+        fused.update(model, encoder.summed(ranks), decoder.summed(ranks), adam, self.plan.pull_at(self.step))
         self._sum_gradients()
         adam.step()  # it passes over the two matrices, which have no `grad`
         model.constrain_relations()
         return terms
 
-    def _update_plain(self, batch: Batch, used: Tensor) -> LossTerms:
+    def _update_plain(self, batch: Batch, jitter: Jitter | None, used: Tensor) -> LossTerms:
         model = self.model
-        terms = model(batch, used, 1 / self._ranks.size)
-        terms.total(*self.plan.weights).backward(inputs=self._trained)
+        terms = model(batch, used, 1 / self._ranks.size, jitter.added_to if jitter else None)
+        terms.total(*self.plan.weights_at(self.step)).backward(inputs=self._trained)
         self._sum_gradients()
         # Only the turning of a unit row counts; Adam would waste its scale on the part that lengthens it.
         turn, unit = model.W_dec.grad, model.W_dec.detach()
         assert turn is not None
         turn.addcmul_(torch.linalg.vecdot(turn, unit)[:, None], unit, value=-1)
         self._adam.step()
-        model.constrain()
+        model.constrain(self.plan.pull_at(self.step))
         return terms
 
     def _sum_gradients(self) -> None:
@@ -107,16 +111,20 @@ class Trainer:
         """Each rank does the same work on the same sample, and then all take the leader's result."""
         plan, model, step = self.plan, self.model, self.step
         interval = min(max(64, _REFRESH_TOKENS // plan.batch_size), max(32, plan.steps // 12))
-        if step % interval:
+        due, joint_steps = step % interval == 0, plan.steps - plan.lead_in
+        recycles = due and plan.topk > 0 and _SETTLING_STEPS <= step < _REFRESH_SHARE * plan.steps
+        refreshes = (
+            model.relates and (due or step == plan.lead_in) and step - plan.lead_in < _REFRESH_SHARE * joint_steps
+        )
+        if not (due or refreshes):
             return
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([plan.seed, step]).generate_state(1)[0]))
         sample_tokens = min(_SAMPLE_TOKENS, max(2048, interval * plan.batch_size // 12))
-        recycles = plan.topk > 0 and step >= _SETTLING_STEPS
         if step == 0:
             active_set.initialise(
                 model, self._loader.sample(step, _SAMPLE_TOKENS), generator, plan.steps < _SHORT_RUN_STEPS
             )
-        elif step < _REFRESH_SHARE * plan.steps and (model.relates or recycles):
+        elif recycles or refreshes:
             last = step + interval >= _REFRESH_SHARE * plan.steps
             self._renew(self._loader.sample(step, sample_tokens), generator, recycles, last)
         model.constrain()

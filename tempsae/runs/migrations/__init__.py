@@ -28,3 +28,11 @@ def upgrade(run: Run, converted: dict[str, Any]) -> None:
         manifest = json.loads((run.path / folders.RUN.manifest).read_bytes())
         files.write_json(run.path / folders.RUN.manifest, manifest | {"format_version": folders.RUN.version})
     format_1.set_aside(run)
+
+
+def began_before_settling(folder: Path) -> bool:
+    """Whether a release without --settle began the training in this folder. It then goes on as it began."""
+    if folders.kind_of(folder) != folders.RUN:
+        return False
+    header = folders.read_header(folder, folders.RUN)
+    return not header.cleared and "settle" not in header.settings
