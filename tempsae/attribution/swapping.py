@@ -98,7 +98,7 @@ class Swaps:
         for batch in self.engine.batches(arms):
             for index, (scores, *later) in batch.items():
                 number, row = edited[index]
-                lost[number, row] = self._margins[row].of(scores.clean - scores.edited)
+                lost[number, row] = self._margins[row].from_scores(scores.clean - scores.edited)
                 for point, hidden in zip(read, later, strict=True):
                     seen[number][point][row, : len(hidden.edited)] = hidden.edited
         return list(map(Swapped, lost.cpu().numpy(), seen))
@@ -119,7 +119,7 @@ class Swaps:
                 arms.append(self._margins[row].arm([part_way, *probed]))
                 owners.append(self._margins[row])
         for batch in self.engine.batches(arms, gradients=True):
-            margins = torch.stack([owners[index].of(scores.edited) for index, (scores,) in batch.items()])
+            margins = torch.stack([owners[index].from_scores(scores.edited) for index, (scores,) in batch.items()])
             if margins.requires_grad:
                 (-margins.sum() / STEPS).backward()
         found = {point: torch.stack(list(map(_gradient, probes[point]))) for point in points}
@@ -128,7 +128,7 @@ class Swaps:
 
     def _unedited(self, margins: list["_Margin"], points: Sequence[Point]) -> tuple[Tensor, dict[Point, Tensor]]:
         scores, *hidden = zip(*self.engine.run([margin.arm([], points) for margin in margins]), strict=True)
-        values = torch.stack([margin.of(own.clean) for margin, own in zip(margins, scores, strict=True)])
+        values = torch.stack([margin.from_scores(own.clean) for margin, own in zip(margins, scores, strict=True)])
         by_point = [pad_sequence([effect.clean for effect in own], batch_first=True) for own in hidden]
         return values, dict(zip(points, by_point, strict=True))
 
@@ -149,7 +149,7 @@ class _Margin:
     def arm(self, edit: Edit, points: Sequence[Point] = ()) -> Arm:
         return Arm(self._ids, edit, [self._reading, *(Hidden(point, np.arange(len(self._ids))) for point in points)])
 
-    def of(self, scores: Tensor) -> Tensor:
+    def from_scores(self, scores: Tensor) -> Tensor:
         """From the first reading of its arm."""
         tokens, signs = devices.send(torch.from_numpy(np.array([self._tokens, self._signs])), scores.device)
         if isinstance(self._reading, NextToken):

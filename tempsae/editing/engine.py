@@ -237,6 +237,6 @@ class _Output:
         if isinstance(readings[0], NextToken):
             return logits.log_softmax(-1)[rows]
         if isinstance(readings[0], LogOdds):
-            return readings[0].of(logits)[rows]
+            return readings[0].from_logits(logits)[rows]
         tokens = np.concatenate([reading.tokens for reading in readings * 2])
         return logits[rows, self._send(tokens if self._tokens is None else np.searchsorted(self._tokens, tokens))]

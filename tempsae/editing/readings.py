@@ -86,7 +86,7 @@ class LogOdds:
     def kind(self) -> Hashable:
         return LogOdds, self.tokens
 
-    def of(self, logits: Tensor) -> Tensor:
+    def from_logits(self, logits: Tensor) -> Tensor:
         """From [rows, vocabulary]."""
         tokens = devices.send(torch.tensor(self.tokens), logits.device)
         own, rest = logits[:, tokens], logits.index_fill(1, tokens, -torch.inf).logsumexp(1)

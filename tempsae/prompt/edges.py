@@ -9,12 +9,12 @@ from tempsae.model.relations import Relations
 from tempsae.prompt.options import PromptOptions
 from tempsae.prompt.records import Contribution, Firing, Inflow, Predicted, contribution
 from tempsae.prompt.removals import Removals
-from tempsae.prompt.state import EMBEDDING, Prompt
+from tempsae.prompt.state import EMBEDDING, PromptState
 
 LEAST_PART = 0.1  # of its target's activation, for a contribution to be on a path
 
 
-def by_relations(prompt: Prompt, relations: Relations, options: PromptOptions) -> list[Contribution]:
+def by_relations(prompt: PromptState, relations: Relations, options: PromptOptions) -> list[Contribution]:
     """The largest of B_lag[target, source] x the source's activation. It also sets each firing's `from_earlier`."""
     z, delayed = prompt.codes[None], relations.edges.take(relations.edges.lag > 0)
     firings, found = {(one.position, one.id): one for one in prompt.firings}, []

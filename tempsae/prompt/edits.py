@@ -13,14 +13,14 @@ from tempsae.lm.vocabulary import Vocabulary
 from tempsae.prompt.options import AskedEdit
 from tempsae.prompt.predictions import likeliest
 from tempsae.prompt.records import AttentionChange, FeatureChange, TokenChange
-from tempsae.prompt.state import Place, Prompt
+from tempsae.prompt.state import Place, PromptState
 
 _TOKENS = 5  # the likeliest, before and after
 _HEADS = 10
 _ROUNDING = 1e-4
 
 
-def edited(prompt: Prompt, asked: Sequence[AskedEdit], nodes: Nodes, tokens: list[str]) -> Prompt:
+def edited(prompt: PromptState, asked: Sequence[AskedEdit], nodes: Nodes, tokens: list[str]) -> PromptState:
     """An edit that names a position overrides a removal from every token. That is how a feature is moved."""
     everywhere: dict[Place, float] = {}
     named: dict[Place, float] = {}
@@ -40,7 +40,7 @@ def edited(prompt: Prompt, asked: Sequence[AskedEdit], nodes: Nodes, tokens: lis
     return replace(prompt, edits=everywhere | named)
 
 
-def _position(edit: AskedEdit, position: int, prompt: Prompt, tokens: list[str]) -> int:
+def _position(edit: AskedEdit, position: int, prompt: PromptState, tokens: list[str]) -> int:
     count = len(tokens)
     if not -count <= position < count:
         raise InputError(
@@ -54,12 +54,14 @@ def _position(edit: AskedEdit, position: int, prompt: Prompt, tokens: list[str])
     return position % count
 
 
-def made(before: Prompt, after: Prompt) -> list[FeatureChange]:
+def made(before: PromptState, after: PromptState) -> list[FeatureChange]:
     """The edits, without those of a token where the feature was 0 and stays so."""
     return [one for one in (_change(before, after, place) for place in after.edits) if one.before or one.after]
 
 
-def next_tokens(before: Prompt, after: Prompt, answers: Sequence[int], vocabulary: Vocabulary) -> list[TokenChange]:
+def next_tokens(
+    before: PromptState, after: PromptState, answers: Sequence[int], vocabulary: Vocabulary
+) -> list[TokenChange]:
     """The answers, and then the likeliest on either side."""
     chances = np.stack([before.probabilities, after.probabilities], 1)
     others = sorted({*likeliest(before, _TOKENS), *likeliest(after, _TOKENS)}, key=lambda token: -chances[token].max())
@@ -68,14 +70,14 @@ def next_tokens(before: Prompt, after: Prompt, answers: Sequence[int], vocabular
     ]
 
 
-def changed_features(before: Prompt, after: Prompt, count: int) -> list[FeatureChange]:
+def changed_features(before: PromptState, after: PromptState, count: int) -> list[FeatureChange]:
     places = dict.fromkeys(one.place for one in before.firings + after.firings if one.place not in after.edits)
     changes = [_change(before, after, place) for place in places]
     changes = [one for one in changes if abs(one.after - one.before) > _ROUNDING * abs(one.before)]
     return sorted(changes, key=lambda one: -abs(one.after - one.before))[:count]
 
 
-def changed_heads(before: Prompt, after: Prompt, layers: range) -> list[AttentionChange]:
+def changed_heads(before: PromptState, after: PromptState, layers: range) -> list[AttentionChange]:
     readings = [Attention(layer, before.last) for layer in before.engine.attention.heads(layers)]
     if not readings:
         return []
@@ -87,7 +89,7 @@ def changed_heads(before: Prompt, after: Prompt, layers: range) -> list[Attentio
     return sorted((one for one in found if one.moved > _ROUNDING), key=lambda one: -one.moved)[:_HEADS]
 
 
-def _change(before: Prompt, after: Prompt, place: Place) -> FeatureChange:
+def _change(before: PromptState, after: PromptState, place: Place) -> FeatureChange:
     layer, position, feature = place
     was, now = (float(prompt.codes[layer][position, feature]) for prompt in (before, after))
     return FeatureChange(position, feature, before.label(layer, feature), was, now, layer=layer)

@@ -11,15 +11,15 @@ from tempsae.editing.readings import Activation, LogOdds
 from tempsae.editing.routes import Carried, Route, Routes
 from tempsae.lm.site import Point
 from tempsae.prompt.records import Contribution, Predicted, SwappedHead
-from tempsae.prompt.state import Place, Prompt
+from tempsae.prompt.state import Place, PromptState
 
 
-def end_of(prompt: Prompt) -> Point:
+def end_of(prompt: PromptState) -> Point:
     """The model's last output."""
     return Point(prompt.engine.model.tracer(whole=True).layout.depth - 1)
 
 
-def add_to_words(prompt: Prompt, predictions: Sequence[Predicted], words: LogOdds) -> None:
+def add_to_words(prompt: PromptState, predictions: Sequence[Predicted], words: LogOdds) -> None:
     firings = {firing.place: firing for word in predictions for firing, _ in word.sources}
     lost: Mapping[Place, np.ndarray] = defaultdict(lambda: np.zeros(len(predictions)))
     for column, word in enumerate(predictions):
@@ -36,7 +36,7 @@ def add_to_words(prompt: Prompt, predictions: Sequence[Predicted], words: LogOdd
         word.heads = [_shares(found[firing.place][column], effect) for firing, effect in word.sources]
 
 
-def add_to_edges(prompt: Prompt, edges: Sequence[Contribution]) -> None:
+def add_to_edges(prompt: PromptState, edges: Sequence[Contribution]) -> None:
     firings, by_blocks = {firing.place: firing for firing in prompt.firings}, defaultdict(list)
     for edge in (edge for edge in edges if edge.lag):
         by_blocks[edge.source_layer, edge.target_layer].append(edge)

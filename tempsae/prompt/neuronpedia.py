@@ -17,7 +17,7 @@ from scipy import sparse
 from tempsae.base import progress
 from tempsae.prompt.records import Firing, Remainder, Trace
 from tempsae.prompt.removals import Removals
-from tempsae.prompt.state import Part, Prompt
+from tempsae.prompt.state import Part, PromptState
 from tempsae.runs.folder import Run
 from tempsae.version import __version__
 
@@ -108,7 +108,7 @@ def _is_embedding(part: Part) -> bool:
     return isinstance(part, Remainder) and part.kind == "embedding"
 
 
-def _node(prompt: Prompt, part: Part) -> dict[str, Any]:
+def _node(prompt: PromptState, part: Part) -> dict[str, Any]:
     """The viewers know a feature by the Cantor pairing of its block and its id."""
     if _is_embedding(part):
         token = int(prompt.tokens[part.position])
@@ -127,7 +127,7 @@ def _node(prompt: Prompt, part: Part) -> dict[str, Any]:
     )
 
 
-def _words(prompt: Prompt, trace: Trace) -> list[dict[str, Any]]:
+def _words(prompt: PromptState, trace: Trace) -> list[dict[str, Any]]:
     """The viewers read a word's probability from `clerp`."""
     return [
         _described(

@@ -10,7 +10,7 @@ from tempsae.editing.readings import LogOdds
 from tempsae.lm.vocabulary import Vocabulary
 from tempsae.prompt.records import Firing, Predicted
 from tempsae.prompt.removals import Removals
-from tempsae.prompt.state import Prompt
+from tempsae.prompt.state import PromptState
 from tempsae.text.joining import takes_space
 
 WORDS = 3
@@ -18,7 +18,7 @@ SOURCES = 3  # of each word, at each block
 _LEAST_EFFECT = 1e-3  # below which it may be rounding
 
 
-def answer_token(prompt: Prompt, text: str, answer: str, vocabulary: Vocabulary) -> int:
+def answer_token(prompt: PromptState, text: str, answer: str, vocabulary: Vocabulary) -> int:
     """The answer's first token. It gets a space where a writer might put one and the model agrees."""
     tokenizer = prompt.engine.model.tokenizer
 
@@ -43,11 +43,11 @@ def answer_token(prompt: Prompt, text: str, answer: str, vocabulary: Vocabulary)
     return tokens[0]
 
 
-def likeliest(prompt: Prompt, count: int) -> list[int]:
+def likeliest(prompt: PromptState, count: int) -> list[int]:
     return np.argsort(-prompt.probabilities, kind="stable")[:count].tolist()
 
 
-def words_to_explain(prompt: Prompt, answers: Sequence[int]) -> LogOdds:
+def words_to_explain(prompt: PromptState, answers: Sequence[int]) -> LogOdds:
     """The user's answers, and then the likeliest others."""
     tokens = [*dict.fromkeys([*answers, *likeliest(prompt, WORDS)])][: max(WORDS, len(set(answers)))]
     return LogOdds(tuple(tokens), prompt.last)

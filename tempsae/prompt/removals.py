@@ -13,7 +13,7 @@ from tempsae.base.chunks import chunked
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Activation, LogOdds, Reading
 from tempsae.lm.site import Point
-from tempsae.prompt.state import Layer, Prompt
+from tempsae.prompt.state import Layer, PromptState
 
 _ARMS = 256  # at a time, since each has a row of logits
 _ROUNDING = 1e-4  # of a firing's activation. A smaller change is not kept
@@ -23,7 +23,7 @@ _ROUNDING = 1e-4  # of a firing's activation. A smaller change is not kept
 class Removals:
     """The first axis of each is `prompt.parts`. A part that was not tried has zeros."""
 
-    prompt: Prompt
+    prompt: PromptState
     is_tried: np.ndarray
     on_words: np.ndarray  # [parts, words] the log odds that are lost
     on_firings: sparse.csc_array  # [parts, firings] the activation that is lost
@@ -35,7 +35,7 @@ class Removals:
         return sorted(zip(parts, amounts, strict=True), key=lambda one: -one[1])
 
 
-def remove_each(prompt: Prompt, tried: Sequence[int], words: LogOdds, with_firings: bool = True) -> Removals:
+def remove_each(prompt: PromptState, tried: Sequence[int], words: LogOdds, with_firings: bool = True) -> Removals:
     parts, targets = prompt.parts, _Targets(prompt)
     on_words = np.zeros((len(parts), len(words.tokens)))
     by_point = defaultdict(list)
@@ -56,7 +56,7 @@ def remove_each(prompt: Prompt, tried: Sequence[int], words: LogOdds, with_firin
 class _Targets:
     """The firings that a removal can change, which are all but those that the user has set, and what they lose."""
 
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: PromptState) -> None:
         self._prompt, firings = prompt, prompt.firings
         self._ids = np.array([one.id for one in firings], np.int64)
         self._positions = np.array([one.position for one in firings], np.int64)

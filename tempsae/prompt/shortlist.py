@@ -15,14 +15,14 @@ from tempsae.editing.changes import Shift
 from tempsae.editing.engine import Arm
 from tempsae.editing.readings import LogOdds
 from tempsae.prompt.records import Firing
-from tempsae.prompt.state import Prompt
+from tempsae.prompt.state import PromptState
 
 WORK = {"cpu": 5e12, "gpu": 2e14}  # operations, which take about a minute
 _FEWEST = 100  # removals, however long they take
 _STRETCHES = 32
 
 
-def to_try(prompt: Prompt, words: LogOdds, most: int | None) -> list[int]:
+def to_try(prompt: PromptState, words: LogOdds, most: int | None) -> list[int]:
     """Numbers in `prompt.parts`."""
     if most == 0:
         return []
@@ -34,7 +34,7 @@ def to_try(prompt: Prompt, words: LogOdds, most: int | None) -> list[int]:
     return sorted(order[: most or max(_FEWEST, int((costs[order].cumsum() <= allowed).sum()))].tolist())
 
 
-def _operations(prompt: Prompt) -> np.ndarray:
+def _operations(prompt: PromptState) -> np.ndarray:
     """For each part. Its removal runs the later tokens through the later blocks, and one through the output matrix."""
     tracer = prompt.engine.model.tracer(whole=True)
     blocks, depth = tracer.network.get_submodule(tracer.layout.blocks), tracer.layout.depth
@@ -44,7 +44,7 @@ def _operations(prompt: Prompt) -> np.ndarray:
     return 2 * (tokens * later * per_block + tracer.network.get_output_embeddings().weight.numel())
 
 
-def _by_gradient(prompt: Prompt, words: LogOdds) -> np.ndarray:
+def _by_gradient(prompt: PromptState, words: LogOdds) -> np.ndarray:
     every = np.arange(len(prompt.tokens))
     examples = {prompt.point(part): part for part in prompt.parts}
     probes = {
@@ -63,7 +63,7 @@ def _by_gradient(prompt: Prompt, words: LogOdds) -> np.ndarray:
     return torch.stack(estimates).abs().amax(1).cpu().numpy()
 
 
-def _by_stretch(prompt: Prompt, words: LogOdds) -> np.ndarray:
+def _by_stretch(prompt: PromptState, words: LogOdds) -> np.ndarray:
     stretches = defaultdict(list)
     for number, part in enumerate(prompt.parts):
         stretch = part.position * _STRETCHES // len(prompt.tokens)

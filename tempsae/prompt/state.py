@@ -24,7 +24,7 @@ Part = Firing | Remainder
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptState:
     plain_engine: Engine
     tokens: np.ndarray
     is_read: np.ndarray  # [T] False at masked tokens

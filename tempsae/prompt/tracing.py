@@ -23,7 +23,7 @@ from tempsae.prompt import edges, edits, heads, predictions, shortlist
 from tempsae.prompt.options import PromptOptions
 from tempsae.prompt.records import Predicted, Trace
 from tempsae.prompt.removals import Removals, remove_each
-from tempsae.prompt.state import Layer, Prompt
+from tempsae.prompt.state import Layer, PromptState
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 
@@ -84,7 +84,7 @@ def traced(
     return trace, removals
 
 
-def _read(graph: Graph, model: LanguageModel, text: str) -> Prompt:
+def _read(graph: Graph, model: LanguageModel, text: str) -> PromptState:
     run = graph.run
     codes = reading.from_sentence(run, text, model.loaded(whole=True))
     if not graph.cards:
@@ -95,11 +95,11 @@ def _read(graph: Graph, model: LanguageModel, text: str) -> Prompt:
 
     # Which tokens are read is settled here, so that no edit can push one over the cutoff.
     blocks = {layer: replace(run.block(layer, model.device), cutoff=np.inf) for layer in run.blocks}
-    return Prompt(Engine(model), codes.tokens, np.asarray(codes.mask, bool), blocks, label, edits={})
+    return PromptState(Engine(model), codes.tokens, np.asarray(codes.mask, bool), blocks, label, edits={})
 
 
 def _explained(
-    prompt: Prompt, answers: Sequence[int], vocabulary: Vocabulary, most: int | None, with_firings: bool
+    prompt: PromptState, answers: Sequence[int], vocabulary: Vocabulary, most: int | None, with_firings: bool
 ) -> tuple[list[Predicted], Removals]:
     words = predictions.words_to_explain(prompt, answers)
     removals = remove_each(prompt, shortlist.to_try(prompt, words, most), words, with_firings)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from tempsae.attribution.records import TaskFeature
 from tempsae.reporting import attribution_tables
 from tempsae.reporting.attribution_result import AttributeResult
-from tempsae.reporting.diagram import Arrow, Box, Diagram, Row
+from tempsae.reporting.diagram import Arrow, Box, Diagram, Tier
 from tempsae.reporting.spelling import quoted
 
 _LEAST_BOX, _LEAST_ARROW = 0.05, 0.03  # of the gap
@@ -22,9 +22,9 @@ def diagram(result: AttributeResult) -> Diagram:
     example = result.example
     assert example is not None
     text = f"For example, {quoted(example.clean)} against {quoted(example.corrupt)}"
-    found = Diagram(text, f"{_CAPTION} {attribution_tables.method(result)}")
+    found = Diagram(text, f"{_CAPTION} {result.moved()}. {attribution_tables.method(result)}")
     title = " against ".join(map(quoted, example.answers))
-    found.boxes[_ANSWER] = Box("answer", Row(1e9, "Answer"), 0, title, [f"a gap of {result.gap:.2f} nats"])
+    found.boxes[_ANSWER] = Box("answer", Tier(1e9, "Answer"), 0, title, [f"a gap of {result.gap:.2f} nats"])
 
     features = []
     for block in result.blocks:
@@ -32,7 +32,7 @@ def diagram(result: AttributeResult) -> Diagram:
         features += own[:_IN_A_BLOCK]
     for one in features:
         lines = [f"{one.name} at {one.position or 0}", f"moves {one.share:.0%}"]
-        row = Row(one.layer, f"Block {one.layer}")
+        row = Tier(one.layer, f"Block {one.layer}")
         found.boxes[one.name] = Box("feature", row, one.position or 0, one.label or f"Feature {one.name}", lines)
     for edge in result.edges:
         _join(found, edge.source_name, edge.target_name, edge.share)
@@ -52,7 +52,7 @@ def _add_heads(found: Diagram, result: AttributeResult) -> None:
         routes = [one for one in routes if one.source_name in found.boxes and abs(one.share) >= _LEAST_ARROW]
         lines = [f"moves {head.share:.0%}", *(f"from {one.source_name}: {one.share:.0%}" for one in routes)]
         found.boxes[head.name] = Box(
-            "head", Row(max(earlier, default=-1) + 0.5, "Heads"), 0, f"head {head.name}", lines
+            "head", Tier(max(earlier, default=-1) + 0.5, "Heads"), 0, f"head {head.name}", lines
         )
         for one in routes:
             _join(found, one.source_name, head.name, one.share)
@@ -63,7 +63,7 @@ def _add_words(found: Diagram, features: list[TaskFeature]) -> None:
     for one in (one for one in features if one.tokens):
         name, position = ("words", one.position, *one.tokens), one.position or 0
         title = " ".join(quoted(token.strip() or token) for token in one.tokens)
-        found.boxes[name] = Box("word", Row(-1, "Words"), position, title, [f"position {position}"])
+        found.boxes[name] = Box("word", Tier(-1, "Words"), position, title, [f"position {position}"])
         _join(found, name, one.name, one.share)
 
 

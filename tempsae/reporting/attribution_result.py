@@ -51,12 +51,16 @@ class AttributeResult(WithEdges):
 
     def summary(self) -> str:
         corrupt = "" if self.corrupt_accuracy is None else f" and {self.corrupt_accuracy:.0%} of corrupt ones"
-        moved = ", ".join(f"{block.listed:z.0%} at block {block.layer}" for block in self.blocks)
+        moved = f". {self.moved()}" if self.blocks else ""
         return (
             f"{self._verdict()}: the gap is {self.gap:.2f} ({self.gap_low:.2f} to {self.gap_high:.2f}) over "
             f"{self.pairs:,} pairs, with {len(self.skipped):,} skipped. The model is right on {self.accuracy:.0%} of "
-            f"clean prompts{corrupt}{moved and f'. Of the gap, the listed features together move {moved}'}"
+            f"clean prompts{corrupt}{moved}"
         )
+
+    def moved(self) -> str:
+        shares = ", ".join(f"{block.listed:z.0%} at block {block.layer}" for block in self.blocks)
+        return f"Of the gap, the listed features together move {shares}"
 
     def _verdict(self) -> str:
         """Where no behaviour is found, the cause may lie in the pairs."""

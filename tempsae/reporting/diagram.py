@@ -19,14 +19,14 @@ _BESIDE, _BETWEEN_ROWS, _LANE = 7.0, 19.0, 1.0  # points
 _SWEEPS = 12
 
 
-class Row(NamedTuple):
+class Tier(NamedTuple):
     height: float  # only its order counts
     name: str
 
 
 class Box(NamedTuple):
     kind: Kind
-    row: Row
+    row: Tier
     order: float  # in its row, such as its token's position
     title: str
     lines: list[str]
@@ -54,20 +54,20 @@ class Diagram:
         self.arrows = [arrow for arrow in self.arrows if arrow.target in leading]
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """In points, from the lower left."""
 
     width: float
-    rows: dict[Row, tuple[float, float]]  # each one's bottom and top
+    rows: dict[Tier, tuple[float, float]]  # each one's bottom and top
     middles: dict[Hashable, float]  # of the boxes
-    lanes: list[list[tuple[Row, float]]]  # for each arrow, where it passes each row between its ends
+    lanes: list[list[tuple[Tier, float]]]  # for each arrow, where it passes each row between its ends
 
 
-def lay_out(diagram: Diagram, sizes: dict[Hashable, tuple[float, float]], least_width: float) -> Layout:
+def lay_out(diagram: Diagram, sizes: dict[Hashable, tuple[float, float]], least_width: float) -> Placement:
     """`sizes` has each box's width and height."""
     boxes = diagram.boxes
     rows = sorted({box.row for box in boxes.values()})
-    members: dict[Row, list[Hashable]] = {row: [name for name in boxes if boxes[name].row == row] for row in rows}
+    members: dict[Tier, list[Hashable]] = {row: [name for name in boxes if boxes[name].row == row] for row in rows}
     order = {name: box.order for name, box in boxes.items()}
     widths = {name: width for name, (width, _) in sizes.items()}
     neighbours, passed = defaultdict(list), []
@@ -93,7 +93,7 @@ def lay_out(diagram: Diagram, sizes: dict[Hashable, tuple[float, float]], least_
         spans[row] = bottom, bottom + max(sizes[name][1] for name in members[row] if name in boxes)
         bottom = spans[row][1] + _BETWEEN_ROWS
     lanes = [[(row, x[arrow, row]) for row in own] for arrow, own in zip(diagram.arrows, passed, strict=True)]
-    return Layout(width, spans, {name: x[name] for name in boxes}, lanes)
+    return Placement(width, spans, {name: x[name] for name in boxes}, lanes)
 
 
 def _side_by_side(wanted: np.ndarray, widths: np.ndarray, room: float) -> np.ndarray:

@@ -15,7 +15,7 @@ from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
 from matplotlib.path import Path
 
 from tempsae.reporting import figures
-from tempsae.reporting.diagram import Box, Diagram, Layout, lay_out
+from tempsae.reporting.diagram import Box, Diagram, Placement, lay_out
 from tempsae.reporting.spelling import visible
 
 # diagram.html gives each of these a twin for dark mode.
@@ -131,7 +131,7 @@ def _write(axes: Axes, lines: list[_Line], x: float, top: float, side: str) -> N
 def _draw_arrows(
     axes: Axes,
     diagram: Diagram,
-    layout: Layout,
+    layout: Placement,
     spans: dict[Hashable, tuple[float, float]],
     sizes: dict[Hashable, tuple[float, float]],
 ) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from tempsae.prompt.records import Contribution, Firing, Remainder, Trace
-from tempsae.reporting.diagram import Arrow, Box, Diagram, Row
+from tempsae.reporting.diagram import Arrow, Box, Diagram, Tier
 from tempsae.reporting.spelling import quoted
 
 _LEAST_SOURCE = 0.15  # of the largest source's effect
@@ -37,7 +37,7 @@ class _Drawing:
         edits = [f"Edited: {one.name} at {one.position} is set to {one.after:.3g}." for one in trace.edits]
         self.diagram = Diagram(trace.text, " ".join([*edits, _CAPTION, *trace.caveats]))
         lines = [f"probability {self._word.probability:.1%}"]
-        self.diagram.boxes[_ANSWER] = Box("answer", Row(1e9, "Answer"), 0, quoted(self._word.token), lines)
+        self.diagram.boxes[_ANSWER] = Box("answer", Tier(1e9, "Answer"), 0, quoted(self._word.token), lines)
 
     def add_sources(self) -> None:
         """A source that leads to no later firing in the figure goes to the word itself, through its heads."""
@@ -57,7 +57,7 @@ class _Drawing:
             own = [(word.sources[number][0], head) for number, head in carried if (head.layer, head.head) == name]
             lines = [f"{firing.name} by {head.via}: {head.effect:.2f}" for firing, head in own]
             order = sum(firing.position for firing, _ in own) / len(own)
-            self.diagram.boxes[name] = Box("head", Row(1e8, "Heads"), order, "head {}.{}".format(*name), lines)
+            self.diagram.boxes[name] = Box("head", Tier(1e8, "Heads"), order, "head {}.{}".format(*name), lines)
             for firing, head in own:
                 self._join(firing.place, name, head.effect / self._largest)
             self._join(name, _ANSWER, own[0][1].effect / self._largest)
@@ -88,7 +88,7 @@ class _Drawing:
         start: Hashable = edge.source_place
         share = edge.contribution / edge.target_activation
         for head in edge.heads[:1]:
-            name, row = (edge.source_place, edge.target_place), Row((edge.target_layer or 0) - 0.5, "Heads")
+            name, row = (edge.source_place, edge.target_place), Tier((edge.target_layer or 0) - 0.5, "Heads")
             lines = [f"by {head.via}: {head.effect / edge.target_activation:.0%} of {edge.target_name}"]
             order = (edge.source_position + edge.target_position) / 2
             self.diagram.boxes[name] = Box("head", row, order, f"head {head.layer}.{head.head}", lines)
@@ -129,7 +129,7 @@ class _Drawing:
         if part.kind == "error":
             box = Box("error", _block(part.layer), part.position, "dictionary's error", [f"on {token}", effect])
         else:
-            box = Box("word", Row(-1, "Words"), part.position, token, [f"position {part.position}", effect])
+            box = Box("word", Tier(-1, "Words"), part.position, token, [f"position {part.position}", effect])
         self.diagram.boxes[part] = box
 
     def _token(self, position: int) -> str:
@@ -139,5 +139,5 @@ class _Drawing:
         self.diagram.arrows.append(Arrow(source, target, size))
 
 
-def _block(layer: int | None) -> Row:
-    return Row(layer or 0, "Features" if layer is None else f"Block {layer}")
+def _block(layer: int | None) -> Tier:
+    return Tier(layer or 0, "Features" if layer is None else f"Block {layer}")

@@ -201,6 +201,13 @@ def check_trace(plain, circuit, first, last):
     assert [word.probability for word in result.predictions] == [
         close(scores[word.id].exp()) for word in result.predictions
     ]
+    word = result.predictions[0]
+    assert word.sources
+    for firing, effect in word.sources:
+        block = first if firing.layer == first.layer else last
+        removed = torch.eye(6)[firing.position, :, None] * firing.activation * block.decoder[firing.id]
+        _, without = plain.run(text, after={plain.block(block.layer): partial(torch.add, -removed)})
+        assert effect == close(scores[word.id].exp().logit() - without[word.id].exp().logit())
 
 
 def check_attribute(plain, runs, blocks, folder):

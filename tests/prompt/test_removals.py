@@ -13,7 +13,7 @@ from tempsae.editing.readings import LogOdds
 from tempsae.lm.language_model import LanguageModel
 from tempsae.prompt.records import Firing
 from tempsae.prompt.removals import remove_each
-from tempsae.prompt.state import Prompt
+from tempsae.prompt.state import PromptState
 from tempsae.runs.folder import Run
 from tests import tiny
 
@@ -55,7 +55,7 @@ def test_each_removal_costs_what_it_does_under_a_plain_hook(trained_text_run, ed
     block = replace(run.block(None, devices.CPU), cutoff=np.inf)
     blocks = {layer: replace(block, site=replace(block.site, layer=layer)) for layer in (0, 1)}
     engine = Engine(LanguageModel(run.site, devices.CPU).loaded(whole=True))
-    prompt = Prompt(engine, TOKENS, np.arange(len(TOKENS)) > 0, blocks, lambda *_: None, edits)
+    prompt = PromptState(engine, TOKENS, np.arange(len(TOKENS)) > 0, blocks, lambda *_: None, edits)
     removals = remove_each(prompt, range(len(prompt.parts)), WORDS)
 
     def activations(codes):
@@ -73,4 +73,4 @@ def test_each_removal_costs_what_it_does_under_a_plain_hook(trained_text_run, ed
 def test_log_odds_stay_exact_where_the_probability_rounds_to_one():
     logits = torch.tensor([[60.0, 0, 0, 0]])
     expected = [60 - np.log(3), -60]
-    np.testing.assert_allclose(LogOdds((0, 2), np.array([0])).of(logits)[0], expected, rtol=1e-6)
+    np.testing.assert_allclose(LogOdds((0, 2), np.array([0])).from_logits(logits)[0], expected, rtol=1e-6)
