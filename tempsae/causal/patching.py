@@ -20,7 +20,7 @@ from tempsae.causal.mechanism import CASES, LEAST_CHANGE, Shown, with_mechanisms
 from tempsae.causal.trials import Outcome, Trial
 from tempsae.causal.verdicts import CLEAN, EDITED, Estimate
 from tempsae.causal.within_block import Tried, WithinBlock, paired
-from tempsae.editing.changes import Edit, Lower
+from tempsae.editing.changes import Lower
 from tempsae.editing.engine import Arm
 from tempsae.editing.heads import Case, Heads
 from tempsae.editing.readings import Activation
@@ -57,7 +57,9 @@ class Patching(WithinBlock):
 
     def outcomes(self, every: Sequence[Trial]) -> list[Outcome]:
         self._upstream.learn([feature for trial in every for feature in (trial.link.source, trial.last_arm)])
-        values = self.engine.values([arm for trial in every for arm in self._arms(trial)], "Running the trials")
+        values = self.engine.values(
+            [arm for trial in every for arm in self._arms(trial)], "Running the trials", together=3
+        )
         found = []
         for trial, source, control, other in zip(every, values[::3], values[1::3], values[2::3], strict=True):
             by_arm = np.stack([*source, control[EDITED], other[EDITED]])
@@ -74,18 +76,15 @@ class Patching(WithinBlock):
         link, at = trial.link, trial.place.at
         features = np.r_[link.source, np.full(len(trial.reach), link.target)]
         reading = Activation(self.block, features, np.r_[at, trial.reach])
-        edits = (
-            self._patch(link.source, at),
-            self._patch(link.source, at, trial.control),
-            self._patch(trial.last_arm, at),
-        )
+        source, direction = self._patch(link.source, at), self._upstream.directions[trial.control]
+        control = [replace(change, control=(change, direction)) for change in source]
+        edits = (source, control, self._patch(trial.last_arm, at))
         return [Arm(trial.place.sequence, edit, [reading]) for edit in edits]
 
-    def _patch(self, feature: int, at: int, control: int | None = None) -> Edit:
+    def _patch(self, feature: int, at: int) -> list[Lower]:
         before = self._upstream
-        along = None if control is None else before.directions[control]
         return [
-            Lower(point, np.array([at]), plane, usual, along)
+            Lower(point, np.array([at]), plane, usual)
             for point, plane, usual in zip(before.points, before.planes[feature], before.usual, strict=True)
         ]
 

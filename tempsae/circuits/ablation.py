@@ -70,8 +70,10 @@ class Ablation(Method):
     def _between_two_blocks(self, links: list[Link], drawn: Firings) -> list[Estimate]:
         each = [self._trials(link, drawn.of([link.target])) for link in links]
         arms = [arm for own in each for trial in own for arm in trial.arms]
-        values = np.reshape(self.engine.values(arms, "Running the trials"), (-1, 3, 2))
-        by_arm = iter(np.c_[values[:, 0, CLEAN], values[:, :, EDITED]])
+        source_arm, control, other = np.reshape(self.engine.values(arms, "Running the trials"), (-1, 3, 2)).swapaxes(
+            0, 1
+        )
+        by_arm = iter(np.c_[source_arm, control[:, EDITED], other[:, EDITED]])
         tried = [[(trial, next(by_arm)) for trial in own] for own in each]
 
         (source, _), (target, _) = self.end(links[0].source), self.end(links[0].target)

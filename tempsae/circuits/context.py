@@ -24,7 +24,7 @@ from tempsae.graph.keys import Link, Nodes
 from tempsae.model.block import Block
 from tempsae.sequences.codes import Codes
 
-LEAST_GAIN = 0.01  # nats a token
+NO_GAIN = 0.01  # nats a token, under which there is nothing to explain
 _CURVE = (16, 4, 1)  # the curve has the first sixteenth of the targets, the first quarter, and all
 _AT_RANDOM = (4, 1)
 _MORE_TEXT = "Add held-out text with `circuit --data`, or raise its --context-tokens"
@@ -58,7 +58,7 @@ def explained(model: CutModel, text: Codes, targets: list[Feature], live: list[F
     found = ContextFigures(documents=documents, tokens=int(tokens.sum()))
     found.gain, found.gain_low, found.gain_high = _ratio(gain, tokens)
     found.cut_loss = float(sums["cut loss"].sum() / tokens.sum())
-    if found.gain < LEAST_GAIN:
+    if found.gain < NO_GAIN:
         found.reason = "there is no gain from context to explain"
     elif found.gain_low <= 0:
         found.reason = f"not enough evidence of any gain from context. {_MORE_TEXT}"

@@ -85,7 +85,7 @@ class CutModel:
         """`stage` names the work, for a progress bar."""
         most, done = devices.batch_tokens(self.model.device), 0
         size = min(most, most * _VOCABULARY // self._tracer.vocabulary)
-        sequences = zip(*text.by_sequence("tokens", "mask", "document"), strict=True)
+        sequences = zip(*text.by_sequence("tokens", "mask", "fresh", "document"), strict=True)
         for some in chunked(sequences, lambda one: len(one[0]), size):
             yield CutBatch(self, *zip(*some, strict=True))
             progress.step(stage, done := done + sum(len(ids) for ids, *_ in some), len(text))
@@ -131,14 +131,19 @@ class CutBatch:
     """Some sequences, padded to [rows, T]. Run `whole` first."""
 
     def __init__(
-        self, model: CutModel, ids: Sequence[np.ndarray], masks: Sequence[np.ndarray], documents: Sequence[np.ndarray]
+        self,
+        model: CutModel,
+        ids: Sequence[np.ndarray],
+        masks: Sequence[np.ndarray],
+        fresh: Sequence[np.ndarray],
+        documents: Sequence[np.ndarray],
     ) -> None:
         self._model, self.sequences, self.tokens = model, ids, padded(ids)
         self.following = self.tokens.roll(-1, 1)
         self.documents = [int(own[0]) for own in documents]
         self.used = devices.send(padded(masks).bool(), model.model.device)
-        self._predicts = devices.send(padded([np.append(own[:-1], False) for own in masks]), model.model.device)
-        self.predictions = np.array([own[:-1].sum() for own in masks])  # the tokens whose loss counts
+        self._predicts = devices.send(padded([np.append(own[:-1], False) for own in fresh]), model.model.device)
+        self.predictions = np.array([own[:-1].sum() for own in fresh])  # no repeated passage's loss counts
         self.hidden: dict[Point, Tensor] = {}
         self.codes: dict[int, Tensor] = {}  # [rows, T, n] in the whole model, by block
 

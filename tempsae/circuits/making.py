@@ -28,7 +28,7 @@ from tempsae.circuits.weighing import LEAST_FIRINGS, pieces, weigh
 from tempsae.graph.context_figures import ContextFigures
 from tempsae.lm.language_model import LanguageModel
 from tempsae.model.block import Block
-from tempsae.runs.folder import WORTH, Run
+from tempsae.runs.folder import Run
 from tempsae.runs.repeats import with_repeats
 from tempsae.sequences.codes import Codes
 from tempsae.text.sources import text_of
@@ -80,13 +80,13 @@ class CircuitJob:
                     f"At this context, {self._model.site.model} scales its positions by a sequence's whole length, so "
                     "a token depends on those after it. Extract with a shorter --context."
                 )
-            _ = self._held_out, self._cut
+            _ = self._held_out, self._cut  # each may refuse
 
     def complete(self) -> None:
         if self.ranks.leads:
             self._saved.drop_damaged()
-            if not (self.folder / WORTH).exists():
-                self._saved.save_worth(self._worths())
+            if not self._saved.worth() and self._cut:
+                self._saved.save_worth(self._worths(self._cut))
         self.ranks.wait()
         waiting, finished = self._waiting(), self._saved.finished()
         self.ranks.wait()  # so that every rank has seen the same pieces
@@ -95,6 +95,7 @@ class CircuitJob:
             return
         if not finished and (done := len(self._saved.weighed())):
             progress.note(f"Resuming after {done:,} targets.")
+        self._choose_precision()
         for index, block in enumerate(self._blocks[1:], 1):
             if waiting[block.layer]:
                 self._weigh(self._blocks[:index], block, waiting[block.layer])
@@ -112,35 +113,30 @@ class CircuitJob:
     # The model.
 
     @cached_property
-    def _cut(self) -> CutModel | InputError:
-        """Or why the whole model cannot be loaded. The weights need only its blocks up to the last site."""
-        blocks = [run.block(None, self._model.device) for run in self.runs]
-        try:
-            return CutModel(self._model.loaded(whole=True), blocks)
-        except InputError as error:
-            self._model.loaded()
-            return error
+    def _blocks(self) -> list[Block]:
+        return [run.block(None, self._model.device) for run in self.runs]
 
     @cached_property
-    def _blocks(self) -> list[Block]:
-        """With the model loaded, and its precision chosen."""
-        blocks = [run.block(None, self._model.device) for run in self.runs]
-        if self._cut and self._model.precisions:
+    def _cut(self) -> CutModel | None:
+        """None if the whole model cannot be loaded. The weights need only its blocks up to the last site."""
+        try:
+            return CutModel(self._model.loaded(whole=True), self._blocks)
+        except InputError as error:
+            self._model.loaded()
+            progress.warn(f"The whole model cannot be loaded, so every target is weighed, and has no worth. {error}")
+            return None
+
+    def _choose_precision(self) -> None:
+        if self._model.precisions:
             (sequences,) = next(iter(self.runs[-1].training_codes)).by_sequence("tokens")
-            self._model.speed_up(sequences, [block.site.point for block in blocks])
-        return blocks
+            self._model.loaded(whole=bool(self._cut)).speed_up(sequences, [block.site.point for block in self._blocks])
 
     # The targets.
 
-    def _worths(self) -> dict[str, np.ndarray]:
-        if isinstance(self._cut, InputError):
-            progress.warn(
-                f"The whole model cannot be loaded, so every target is weighed, and has no worth. {self._cut}"
-            )
-            return {}
-        tokens = worth.sample_size(self._blocks)
-        sample = spread_sample([text.sample(self.runs[-1], self._settings.seed)], tokens, self._settings.seed)
-        return worth.worths(self._cut, sample, list(self._later.values()), self._settings.seed)
+    def _worths(self, model: CutModel) -> dict[str, np.ndarray]:
+        seed = self._settings.seed
+        sample = spread_sample([text.sample(self.runs[-1], seed)], worth.sample_size(self._blocks), seed)
+        return worth.worths(model, sample, list(self._later.values()), seed)
 
     def _context_worth(self) -> dict[int, np.ndarray] | None:
         """By block."""
@@ -200,8 +196,8 @@ class CircuitJob:
         return text.held_out(self.runs, more)
 
     def _figures(self) -> ContextFigures:
-        tokens, seed, _ = self._settings.context_tokens, self._settings.seed, self._blocks
-        if isinstance(self._cut, InputError):
+        tokens, seed = self._settings.context_tokens, self._settings.seed
+        if not self._cut:
             return ContextFigures(sample_size=tokens, reason="the gain from context needs the whole model")
         if why_not := self._cut.why_not:
             return ContextFigures(sample_size=tokens, reason=f"the gain from context is not measured: {why_not}")
@@ -210,5 +206,7 @@ class CircuitJob:
         live = [
             (layer, feature) for layer, run in self._later.items() for feature in np.flatnonzero(run.count).tolist()
         ]
-        sample = spread_sample(self._saved.held_out(), tokens, seed)
+        finished = self._saved.finished()
+        held_out = finished.held_out_codes if finished else [self._saved.held_out(self._held_out)]
+        sample = spread_sample(held_out, tokens, seed)
         return replace(context.explained(self._cut, sample, targets, live, seed), sample_size=tokens)

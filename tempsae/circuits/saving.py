@@ -83,7 +83,8 @@ class CircuitFolder:
         self._write(WORTH, {name: np.pad(own, (self._runs[0].manifest.features, 0)) for name, own in arrays.items()})
 
     def worth(self) -> dict[str, np.ndarray]:
-        return files.read_sealed(self._path / WORTH)
+        """Empty if it is not known."""
+        return files.read_sealed(self._path / WORTH) if (self._path / WORTH).exists() else {}
 
     def save_piece(self, piece: CircuitTables) -> None:
         self._write(_PIECES.replace("*", "{}-{}".format(*min(_targets(piece)))), piece.arrays())
@@ -108,9 +109,11 @@ class CircuitFolder:
                 self._write(codes_name(part, number), stored.codes(chunk, model, blocks).arrays())
             progress.step(f"Encoding {part} tokens", done := done + len(chunk), len(text))
 
-    def held_out(self) -> CodeFiles:
+    def held_out(self, text: Codes) -> Codes:
+        """The saved codes of this text, with its repeated passages marked."""
         paths = sorted(self._path.glob("codes/held-out-*.safetensors"))
-        return CodeFiles(paths, sum(run.manifest.features for run in self._runs))
+        codes = Codes.joined(list(CodeFiles(paths, sum(run.manifest.features for run in self._runs))))
+        return replace(codes, repeated=~text.fresh)
 
     # The manifest.
 

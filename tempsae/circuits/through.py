@@ -4,8 +4,8 @@
 2. At each, remove the source, and read the target.
 3. Give the target that value in the clean model, change nothing else, and read the next token.
 
-The figure is the KL at those firings, summed over the whole text and divided by its tokens. A firing is drawn with a
-chance that follows the square of the change that the weight predicts there, and counts for 1 over that chance. So every
+The figure is the KL at those firings, summed over all the unrepeated text and divided by its tokens. A firing is drawn
+with a chance that follows the square of the change that is expected there, and counts for 1 over that chance. So every
 draw adds about as much, and none is faint and heavily weighted. The draws are evenly spaced through the text.
 """
 
@@ -68,23 +68,26 @@ def through_targets(test: Ablation, links: Sequence[Link]) -> list[Through]:
     for batch in test.engine.batches(arms, "Following the targets to the next token"):
         for index, (effect,) in batch.items():
             (kl, raised), draw = moved(effect), draws[index]
-            by_document[draw.edge].update({draw.document: draw.weight * max(kl, 0.0)})
+            by_document[draw.edge].update({draw.document: float(draw.weight * max(kl, 0.0))})
             if max(raised.values()) >= LEAST_GAIN:
                 gains[draw.edge].update({token: draw.weight * gain for token, gain in raised.items()})
-    return [_summary(np.array(list(own.values())), gain) for own, gain in zip(by_document, gains, strict=True)]
+    return [
+        _summary(list(own.values()), test.run.manifest.quality.documents, gain)
+        for own, gain in zip(by_document, gains, strict=True)
+    ]
 
 
 def _draws(test: Ablation, text: Codes, columns: dict[int, sparse.csr_array], edge: int, link: Link) -> list[_Draw]:
     (block, source), (later, target) = test.end(link.source), test.end(link.target)
     z_source, z_target = (columns[node].toarray().ravel() for node in (link.source, link.target))
-    rows = np.flatnonzero(z_target > 0)
+    rows = np.flatnonzero((z_target > 0) & text.fresh)
     lags = np.arange(link.lag_low, link.lag_high + 1)
     earlier = z_source.take(rows[:, None] - lags, mode="clip") * (lags <= text.position[rows, None])
     strongest = np.minimum(earlier.max(1) / test.run.circuit.strength[link.source], 1)
     sizes = (z_target[rows] * np.maximum(strongest, _FLOOR)) ** 2 * (strongest > 0)
     chances = inclusion_chances(sizes, test.samples)
 
-    draws, tokens = [], int(text.mask.sum())
+    draws, tokens = [], int(text.fresh.sum())
     for one in evenly(chances, np.random.default_rng([test.seed, *link.key]).random()):
         row = rows[one]
         at = text.position[row : row + 1]
@@ -95,12 +98,13 @@ def _draws(test: Ablation, text: Codes, columns: dict[int, sparse.csr_array], ed
     return draws
 
 
-def _summary(by_document: np.ndarray, gains: Counter[int]) -> Through:
-    """A few documents often hold much of the sum, so the 95% interval is taken on a log scale."""
-    if (count := len(by_document)) < LEAST_DOCUMENTS:
+def _summary(drawn: list[float], documents: int, gains: Counter[int]) -> Through:
+    """From what each document with a draw adds. A few often hold much of it, so the 95% interval is on a log scale."""
+    if len(drawn) < LEAST_DOCUMENTS:
         return Through()
-    if not (total := float(by_document.sum())):
+    if not (total := sum(drawn)):
         return Through(0.0, 0.0, 0.0)
-    factor = float(np.exp(-stdtrit(count - 1, 0.025) * by_document.std(ddof=1) * count**0.5 / total))
+    error = np.pad(drawn, (0, documents - len(drawn))).std(ddof=1) * documents**0.5
+    factor = float(np.exp(-stdtrit(len(drawn) - 1, 0.025) * error / total))
     raised = [(token, float(gain)) for token, gain in gains.most_common(_KEPT) if gain > 0]
     return Through(total, total / factor, total * factor, raised)

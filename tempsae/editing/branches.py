@@ -14,7 +14,7 @@ state. For them, the plain twin gives each arm a row of its own.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -58,6 +58,13 @@ class Pack:
         """Given positions for each fork: where each lies in this arm, and the fork that it belongs to."""
         fork = np.arange(len(positions)).repeat([len(own) for own in positions])
         return self.origins[fork, arm] + np.concatenate(positions).astype(np.int64), fork
+
+    def by_arm(self) -> "Pack":
+        """The same pass, with each arm as a fork of its own."""
+        if (arms := self.origins.shape[1] - 1) <= 1:
+            return self
+        origins = np.c_[self.origins[:, 0].repeat(arms), self.origins[:, 1:].ravel()]
+        return replace(self, forks=[arms * fork + arm for fork in self.forks for arm in range(arms)], origins=origins)
 
     def visible(self, device: torch.device) -> Tensor:
         """[rows, T, T] whether the first token attends to the second."""

@@ -89,7 +89,8 @@ class Lower(AtPoint):
     positions: np.ndarray
     directions: Tensor  # [count, d], orthonormal
     level: Tensor  # [d]
-    along: Tensor | None = None  # for a control: an edit as long, but against this unit vector
+    # A control is as long as that change of another arm in its pass, but against this unit vector.
+    control: tuple["Lower", Tensor] | None = None
 
     @classmethod
     def added(cls, changes: Sequence[Self], states: States) -> Tensor:
@@ -97,9 +98,13 @@ class Lower(AtPoint):
         above = states.vectors - torch.stack([one.level for one in changes])
         excess = (above[:, None] * directions).sum(2, keepdim=True).relu()
         removed = (excess * directions).sum(1)
-        along = torch.stack([one.level if one.along is None else one.along for one in changes])
-        is_control = states.each([one.along is not None for one in changes], np.bool_)
-        return -torch.where(is_control[:, None], removed.norm(dim=1, keepdim=True) * along, removed)
+        places = {id(one): place for place, one in enumerate(changes)}
+        lengths = removed.norm(dim=1)[
+            states.each([places[id(one.control[0])] if one.control else 0 for one in changes])
+        ]
+        along = torch.stack([one.control[1] if one.control else one.level for one in changes])
+        is_control = states.each([one.control is not None for one in changes], np.bool_)
+        return -torch.where(is_control[:, None], lengths[:, None] * along, removed)
 
 
 Change = SetFeature | SetHead | Shift | Lower

@@ -44,6 +44,8 @@ class Arm(NamedTuple):
         changed = [position for change in self.edit for position in np.asarray(change.positions).tolist()]
         read = [position for reading in self.readings for position in np.asarray(reading.positions).tolist()]
         stop = 1 + max(changed + read, default=0)
+        if not self.readings or min(changed + read, default=0) < 0 or stop > len(self.sequence):
+            raise ValueError(f"An arm needs a reading, and positions from 0 to {len(self.sequence) - 1}.")
         return Fork(self.sequence, min(changed, default=stop), stop)
 
 
@@ -79,28 +81,32 @@ class Engine:
     def send(self, values: ArrayLike) -> Tensor:
         return devices.send(torch.from_numpy(np.array(values, np.int64)), self.model.device)
 
-    def run(self, arms: Sequence[Arm], stage: str | None = None) -> list[list[Effect]]:
+    def run(self, arms: Sequence[Arm], stage: str | None = None, together: int = 1) -> list[list[Effect]]:
         """For each arm, the effect on each of its readings. `stage` names the work, for a progress bar."""
-        found = {index: effects for batch in self.batches(arms, stage) for index, effects in batch.items()}
+        found = {
+            index: effects for batch in self.batches(arms, stage, together=together) for index, effects in batch.items()
+        }
         return [found[index] for index in range(len(arms))]
 
-    def values(self, arms: Sequence[Arm], stage: str | None = None) -> list[np.ndarray]:
+    def values(self, arms: Sequence[Arm], stage: str | None = None, together: int = 1) -> list[np.ndarray]:
         """For arms with one reading each, [clean or edited, positions] on the host."""
-        effects = [torch.stack(effect) for (effect,) in self.run(arms, stage)]
+        effects = [torch.stack(effect) for (effect,) in self.run(arms, stage, together)]
         if not effects:
             return []
         ends = np.cumsum([effect.shape[1] for effect in effects])
         return np.split(torch.cat(effects, 1).cpu().numpy(), ends[:-1], axis=1)
 
     def batches(
-        self, arms: Sequence[Arm], stage: str | None = None, gradients: bool = False
+        self, arms: Sequence[Arm], stage: str | None = None, gradients: bool = False, together: int = 1
     ) -> Iterator[dict[int, list[Effect]]]:
         """The same as `run`, a pass at a time and by the arms' indices, so that large readings need not be kept.
 
-        With `gradients`, the effects can be differentiated with respect to the vectors of any `Shift`.
+        With `gradients`, the effects can be differentiated with respect to the vectors of any `Shift`. Each `together`
+        arms in a row have the same tokens to run, and are kept in one pass, so that one's changes may follow another's.
         """
         forks = [arm.fork for arm in arms]
-        packs = self.branches.packs(forks, arms=int(any(arm.edit for arm in arms)))
+        packs = self.branches.packs(forks[::together], arms=together * any(arm.edit for arm in arms))
+        packs = map(Pack.by_arm, packs)
         for pack in progress.counted(stage, packs, len(arms), lambda pack: len(pack.forks)) if stage else packs:
             starts = np.array([forks[index].start for index in pack.forks])
             with torch.set_grad_enabled(gradients):

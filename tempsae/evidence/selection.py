@@ -46,7 +46,7 @@ def choose(graph: Graph, options: SelectionOptions, device: torch.device = devic
         progress.warn(f"This run has no edges. {weights.remedy}")
     elif not links:
         progress.warn(f"No edge passes these options, among features that fired {options.min_count} times.")
-    return Selection(graph.keys(links), options.essential(), __version__)
+    return Selection(graph.keys(links), options.essential(), __version__, sorted(run.manifest.added))
 
 
 def with_rank(run: Run, options: SelectionOptions) -> SelectionOptions:
@@ -65,6 +65,7 @@ def select(
         capacity.need_memory(12 * weights.n**2, "Leave out --dense.")
     wanted = files.fingerprint(with_rank(graph.run, options).essential())
     same = last and last.version == __version__ and files.fingerprint(last.options) == wanted
+    same = same and last and last.added == sorted(graph.run.manifest.added)
     selection = last if last and same else choose(graph, options, device)
     by_weight = selection.options["rank"] != "general" and not options.edge
     add_counts(graph, graph.links(selection.keys), by_weight)

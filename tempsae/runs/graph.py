@@ -7,7 +7,7 @@ work/NAME.json            any other table: figures of the whole run, and measure
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -37,6 +37,7 @@ class Selection:
     keys: list[str]  # the delayed edges and then the instantaneous ones, each in order of rank
     options: dict[str, Any]  # of `aggregate`
     version: str  # of the tempsae that ranked them
+    added: list[str] = field(default_factory=list)  # the files that had been added to a circuit by then
 
     @property
     def identity(self) -> str:

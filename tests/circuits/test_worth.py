@@ -6,6 +6,7 @@ copies `dog` more strongly, to a feature that nothing reads.
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 import tempsae
 from tempsae.artifacts import files
-from tempsae.circuits import making, saving
+from tempsae.circuits import making, saving, through
 from tempsae.circuits.cut import CutModel
 from tempsae.circuits.drawing import evenly, inclusion_chances
 from tempsae.circuits.shortlist import Shortlist
@@ -96,7 +97,10 @@ def test_another_target_says_that_it_was_not_weighed_and_can_be_added(runs, made
     assert any(f"--target 2/{UNREAD} --out {circuit}" in event.text for event in events)
 
     before = tempsae.intervene(circuit, edge=USED, samples=8).edges
+    with pytest.warns(UserWarning):
+        assert tempsae.aggregate(circuit, target=f"2/{UNREAD}").edges == []
     assert tempsae.circuit(runs, target=f"2/{UNREAD}", out=circuit).targets == 2
+    assert [edge.key for edge in tempsae.aggregate(circuit, target=f"2/{UNREAD}").edges] == [IDLE]
     assert tempsae.show(circuit, edge=USED).edges[0].tests == before[0].tests
     assert tempsae.show(circuit, edge=IDLE).edges[0].share > 0.5 and tempsae.info(circuit, verify=True).finished
     assert tempsae.circuit(runs, all=True, out=circuit).targets == len(WORDS) + 2
@@ -120,12 +124,14 @@ def test_the_head_that_reaches_the_output_ranks_first_and_the_other_does_nothing
 
     # Plainly, over every held-out token: the source's removal leaves its usual share of the target, if that fires.
     (held_out,), usual = Run(circuit).held_out_codes, Run(runs[0]).relations.mean[WORD]
-    z = held_out.z[:, [len(WORDS) + COPIED]].toarray()[:, 0]
+    z = held_out.z[:, [len(WORDS) + COPIED]].toarray()[:, 0] * held_out.fresh
     clean, edited = (
         torch.tensor(np.c_[2 * one, np.zeros((len(z), 7))]).log_softmax(1) for one in (z, usual * z * (usual * z > 0.5))
     )
     assert (
-        used.through_kl_low < float((clean.exp() * (clean - edited)).sum()) / held_out.mask.sum() < used.through_kl_high
+        used.through_kl_low
+        < float((clean.exp() * (clean - edited)).sum()) / held_out.fresh.sum()
+        < used.through_kl_high
     )
 
 
@@ -187,6 +193,13 @@ def test_draws_are_unbiased_whatever_the_sizes():
     assert {len(one) for one in draws} == {24} and (chances == 1).any()
     assert np.mean([(values[one] / chances[one]).sum() for one in draws]) == pytest.approx(values.sum(), rel=0.01)
     assert inclusion_chances(np.array([0.0, 1, 5]), 24).tolist() == [0, 1, 1]
+
+
+def test_the_interval_covers_the_mean_of_an_edge_that_few_documents_have():
+    generator = np.random.default_rng(0)
+    texts = (generator.gamma(4, 0.25, generator.binomial(100, 0.12)).tolist() for _ in range(500))
+    found = [one for one in (through._summary(drawn, 100, Counter()) for drawn in texts) if one.kl]
+    assert np.mean([one.kl_low < 12 < one.kl_high for one in found]) > 0.93
 
 
 def test_a_shortlist_gives_the_loss_of_the_whole_vocabulary():

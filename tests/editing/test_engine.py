@@ -1,10 +1,12 @@
 """Every change and every reading, beside plain hooks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from tempsae.editing.changes import SetFeature, SetHead, Shift
+from tempsae.editing.changes import Lower, SetFeature, SetHead, Shift
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Activation, AllActivations, Attention, Hidden, Logit, NextToken
 from tempsae.lm.language_model import NotFinite
@@ -81,3 +83,23 @@ def test_an_edit_that_overflows_is_refused(tiny_model):
     edit = [Shift(Point(0), np.array([2]), torch.full((1, 32), torch.inf))]
     with pytest.raises(NotFinite):
         Engine(model).run([Arm(SEQUENCE, edit, [Activation(block(model, 2), 0, READ)])])
+
+
+@pytest.mark.parametrize("batch_size", [1, 512])
+def test_a_control_is_as_long_as_the_edit_that_it_follows_at_every_point(tiny_model, batch_size):
+    """After its first change the edit has little left to remove, where the control's own stream has all of it."""
+    axes, at, points = torch.eye(32), np.array([4]), [Point(1, "input"), Point(2, "input")]
+    edit = [Lower(point, at, axes[:1], -axes[0]) for point in points]
+    control = [replace(change, control=(change, axes[1])) for change in edit]
+    readings = [Hidden(point, at) for point in (Point(0), points[0], Point(1), points[1])]
+    engine = Engine(families.opened(tiny_model, layer=2), batch_size)
+    arms = engine.run([Arm(SEQUENCE, own, readings) for own in (edit, control)], together=2)
+    added = [torch.cat([own[1].edited - own[0].edited, own[3].edited - own[2].edited]) for own in arms]
+    torch.testing.assert_close(added[1][:, 1], added[0][:, 0])
+    assert added[0][0, 0] < -0.5 < added[0][1, 0] <= 0
+
+
+@pytest.mark.parametrize("position", [-1, len(SEQUENCE)])
+def test_a_position_outside_the_sequence_is_refused(position):
+    with pytest.raises(ValueError, match="positions from 0 to 11"):
+        _ = Arm(SEQUENCE, [], [Hidden(Point(0), np.array([position]))]).fork
