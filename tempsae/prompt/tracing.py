@@ -79,7 +79,9 @@ def traced(
         trace.next_tokens = edits.next_tokens(plain, prompt, answers, vocabulary)
         trace.changed_features = edits.changed_features(plain, prompt, options.top)
         trace.changed_heads = edits.changed_heads(plain, prompt, later)
-    caveats = [_untried(trace, len(prompt.parts), transcodes), prompt.engine.attention.why_not(later)]
+    if why_no_heads := prompt.engine.attention.why_not(later):
+        progress.warn(why_no_heads)
+    caveats = [_untried(trace, len(prompt.parts), transcodes), why_no_heads]
     trace.caveats = [caveat for caveat in caveats if caveat]
     return trace, removals
 
