@@ -36,6 +36,7 @@ CHANGES = {
         "vocab_size_per_layer_input": len(WORDS),
     },
     "mistral": {"sliding_window": 4},
+    "gpt_bigcode": {"num_key_value_heads": 1},
     "cohere": {"logit_scale": 0.5},
 }
 
@@ -50,6 +51,8 @@ class Plain:
     def __init__(self, family, folder):
         changes = {"vocab_size": len(WORDS), "initializer_range": 0.2} | CHANGES.get(family, {})
         self.family, self.network = family, families.network(family, **changes).requires_grad_(False)
+        if family == "rwkv":  # it starts with weights too small to give any pair a gap
+            self.network.head.weight *= 4
         backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(WORDS)}, WORDS[0]))
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
@@ -129,7 +132,7 @@ def test_every_command_gives_the_figures_of_plain_hooks(tmp_path, family):
 
     target = f"{LAST}/{runs[-1].count.argmax()}"
     circuit = tempsae.circuit([run.path for run in runs], target=target, firings=8, out=tmp_path / "circuit").path
-    check_a_circuits_test(plain, circuit, f"{FIRST}/{runs[0].count.argmax()}:{target}:1-3", *blocks)
+    check_a_circuits_test(plain, circuit, f"{FIRST}/{runs[0].count.argmax()}:{target}:1-5", *blocks)
     check_trace(plain, circuit, *blocks)
     check_attribute(plain, runs, blocks, tmp_path)
 
@@ -173,7 +176,7 @@ def check_ablation_and_writing(plain, run, block):
 
 
 def check_a_circuits_test(plain, circuit, key, first, last):
-    (edge,) = tempsae.intervene(circuit, edge=key, samples=6).edges
+    (edge,) = tempsae.intervene(circuit, edge=key, samples=10).edges
     before, after = edge.edited.before, edge.edited.after
     at = position(before, before.target_span)
     lags = at - torch.arange(at + 1)
@@ -197,6 +200,7 @@ def check_trace(plain, circuit, first, last):
         for firing in (one for one in result.features if one.layer == block.layer):
             codes[firing.position, firing.id] = firing.activation
         torch.testing.assert_close(codes, codes_of(block, seen[block.layer]), rtol=1e-3, atol=1e-3)
+    assert any("No heads" in caveat for caveat in result.caveats) == (plain.family in WITHOUT_HEADS)
     assert result.predictions[0].id == scores.argmax()
     assert [word.probability for word in result.predictions] == [
         close(scores[word.id].exp()) for word in result.predictions
