@@ -259,7 +259,6 @@ def test_a_circuit_and_its_heads_match(gpu, planted_runs, figures_by_cpu, tmp_pa
     assert figures_of(edge) == pytest.approx(figures_by_cpu, rel=0.02)
 
 
-@pytest.mark.xfail(reason="the contributions are multiplied out in bfloat16", strict=True)
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_circuit_makes_no_product_in_16_bits(tensor_cores, counts, planted_runs, tmp_path, exact):
     tempsae.circuit(planted_runs[::2], target="2/8", firings=8, device="cuda", exact=exact, out=tmp_path)
