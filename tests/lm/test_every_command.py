@@ -9,6 +9,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.models.auto import tokenization_auto
 
 import tempsae
 from tempsae import InputError
@@ -114,7 +115,9 @@ def position(example, span):
         for family in (*BLOCKS, "gemma4_text")
     ],
 )
-def test_every_command_gives_the_figures_of_plain_hooks(tmp_path, family):
+def test_every_command_gives_the_figures_of_plain_hooks(tmp_path, monkeypatch, family):
+    # Otherwise transformers rebuilds a Qwen 2 model's tokenizer as Qwen's own, whatever was saved.
+    monkeypatch.setattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", set())
     plain, data = Plain(family, tmp_path / "model"), tmp_path / "text.jsonl"
     data.write_text("".join(json.dumps({"text": text}) + "\n" for text in sentences(200, CONTEXT, seed=0)))
     request = {"model": tmp_path / "model", "data": data, "context": CONTEXT}
