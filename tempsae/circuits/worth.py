@@ -26,7 +26,7 @@ from tempsae.model.block import Block
 from tempsae.runs.folder import Run
 from tempsae.sequences.codes import Codes
 
-HELD = 0.8  # of a block's context worth, which its targets hold by default
+HELD = 0.9  # of a block's context worth, which its targets hold by default
 _PART_WAY = 1 / 3
 _PRIOR = 4  # firings, at which a feature is taken to have its sensitivity over all tokens
 
