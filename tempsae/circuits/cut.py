@@ -142,7 +142,7 @@ class CutBatch:
         self.following = self.tokens.roll(-1, 1)
         self.documents = [int(own[0]) for own in documents]
         self.used = devices.send(padded(masks).bool(), model.model.device)
-        self._predicts = devices.send(padded([np.append(own[:-1], False) for own in fresh]), model.model.device)
+        self.counted = devices.send(padded([np.append(own[:-1], False) for own in fresh]), model.model.device)
         self.predictions = np.array([own[:-1].sum() for own in fresh])  # no repeated passage's loss counts
         self.hidden: dict[Point, Tensor] = {}
         self.codes: dict[int, Tensor] = {}  # [rows, T, n] in the whole model, by block
@@ -171,7 +171,7 @@ class CutBatch:
         else:
             following = devices.send(self.following, logits.device).flatten()
             each = cross_entropy(logits.flatten(0, 1).float(), following, reduction="none").view(self.tokens.shape)
-        self._model.model.require_finite(found := (each * self._predicts).sum(1).cpu().numpy())
+        self._model.model.require_finite(found := (each * self.counted).sum(1).cpu().numpy())
         return found
 
     def _give_back(self, block: Block, wanted: Tensor, chosen: Tensor, hidden: Tensor) -> Tensor:

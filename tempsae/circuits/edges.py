@@ -26,10 +26,10 @@ _BANDS = 3
 
 
 def edges_of(
-    found: Contributions, source: Block, target: tuple[int, int], activations: np.ndarray
+    found: Contributions, source: Block, target: tuple[int, int], count: int, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of EDGE and of BY_LAG for `target`, a layer and a feature, with these activations at its firings."""
-    count, level, n, lags = len(activations), float(activations.mean()), len(source.usual), len(found.gradient)
+    """The rows of EDGE and BY_LAG for `target`, a layer and an id, whose `count` firings have the mean `level`."""
+    n, lags = len(source.usual), len(found.gradient)
     values, feature = found.values.ravel(), found.sources.ravel()
     lag, firing = (column.repeat(found.values.shape[1]) for column in (found.lag, found.firing))
     gradient = torch.nn.functional.pad(found.gradient / count, (0, 0, 0, _BANDS))
@@ -58,12 +58,9 @@ def edges_of(
     inside = (np.arange(lags) >= low[:, None]) & (np.arange(lags) <= high[:, None])
     sums, usual = (by_lag * inside[:, :, None]).sum(1), (usual * inside).sum(1)
     weight, t = _weight_and_t(sums, usual)
-    removable = np.minimum(np.abs(sums - usual[:, None]), activations)
-    square = (removable**2).sum(1) / (activations**2).sum()
-
     kept = _holds(sums, usual, level)
     edge, lag = (inside & kept[:, None]).nonzero()
-    edges = table(EDGE, source.layer, candidates, *target, low, high, weight, weight / level, t, square)
+    edges = table(EDGE, source.layer, candidates, *target, low, high, weight, weight / level, t)
     return edges[kept], table(BY_LAG, source.layer, candidates[edge], *target, lag, profiles[edge, lag])
 
 

@@ -30,7 +30,7 @@ from tempsae.lm.language_model import LanguageModel
 from tempsae.model.block import Block
 from tempsae.runs.folder import Run
 from tempsae.runs.repeats import with_repeats
-from tempsae.sequences.codes import Codes
+from tempsae.sequences.codes import CodeFiles, Codes
 from tempsae.text.sources import text_of
 
 _WHICH_TARGETS = ("target", "all")  # the settings in which a later command may differ, to add to a circuit
@@ -100,7 +100,10 @@ class CircuitJob:
             if waiting[block.layer]:
                 self._weigh(self._blocks[:index], block, waiting[block.layer])
         if not finished:
-            parts = {"training": text.sample(self.runs[-1], self._settings.seed), "held-out": self._held_out}
+            parts = {
+                "training": text.sample(self.runs[-1].training_codes, self._settings.seed),
+                "held-out": self._held_out,
+            }
             for part, own in parts.items():
                 self._saved.write_codes(part, own, self._model, self._blocks, self.ranks)
         self.ranks.wait()
@@ -135,8 +138,17 @@ class CircuitJob:
 
     def _worths(self, model: CutModel) -> dict[str, np.ndarray]:
         seed = self._settings.seed
-        sample = spread_sample([text.sample(self.runs[-1], seed)], worth.sample_size(self._blocks), seed)
-        return worth.worths(model, sample, list(self._later.values()), seed)
+        training = list(self._training.values())
+        sample = spread_sample([text.sample(training[-1], seed)], worth.sample_size(self._blocks), seed)
+        return worth.worths(model, sample, training, seed)
+
+    @cached_property
+    def _training(self) -> dict[int, CodeFiles]:
+        """Each later block's codes, with their repeated passages marked."""
+        return {
+            layer: with_repeats([run.training_codes], run.require_site("circuit").opening_length)
+            for layer, run in self._later.items()
+        }
 
     def _context_worth(self) -> dict[int, np.ndarray] | None:
         """By block."""
@@ -163,9 +175,8 @@ class CircuitJob:
     def _draw(self, run: Run, layer: int) -> Firings:
         settings, n = self._settings, run.manifest.features
         named = np.array([feature for own, feature in settings.targets() if own == layer], int)
-        codes = with_repeats([run.training_codes], run.require_site("circuit").opening_length)
         wanted = named if settings.target else np.arange(n)
-        drawn = draw(codes, strengths(run.training_codes, n), wanted, settings.firings, settings.seed)
+        drawn = draw(self._training[layer], strengths(run.training_codes, n), wanted, settings.firings, settings.seed)
         counts = np.bincount(drawn.table["feature"], minlength=n)
         if len(rare := named[counts[named] < self._least]):
             raise InputError(

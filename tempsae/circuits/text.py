@@ -37,7 +37,10 @@ def held_out(runs: Sequence[Run], more: Sequence[Candidate] = ()) -> Codes:
     """
     last = runs[-1].require_site("circuit")
     cut_alike = [run for run in runs if run.site and (run.site.context, run.site.bos) == (last.context, last.bos)]
-    candidates = [Candidate(_tokens(run.held_out_codes), run.manifest.data, _limit(run)) for run in reversed(cut_alike)]
+    candidates = [
+        Candidate(replace(_tokens(run.held_out_codes), repeated=None), run.manifest.data, _limit(run))
+        for run in reversed(cut_alike)
+    ]
     candidates += more
     allowed = [one.codes.take(np.flatnonzero(~_may_be_trained_on(one, runs))) for one in candidates]
     training = [_tokens(run.training_codes) for run in runs]
@@ -54,9 +57,9 @@ def held_out(runs: Sequence[Run], more: Sequence[Candidate] = ()) -> Codes:
     return _numbered([replace(whole, repeated=marked).take(np.flatnonzero(kept))])
 
 
-def sample(run: Run, seed: int) -> Codes:
+def sample(training: Iterable[Codes], seed: int) -> Codes:
     """The first training documents in the order in which firings are drawn."""
-    codes = _tokens(run.training_codes)
+    codes = _tokens(training)
     turn = turns(codes.document, seed)
     return codes.take(np.flatnonzero(turn <= np.sort(turn)[:SAMPLE_TOKENS][-1]))
 
@@ -78,7 +81,7 @@ def _of_sequences(sequences: Sequence[Tokens]) -> Codes:
 
 
 def _tokens(chunks: Iterable[Codes]) -> Codes:
-    empty = (replace(one, z=sparse.csr_array((len(one), 1), dtype=np.float32), repeated=None) for one in chunks)
+    empty = (replace(one, z=sparse.csr_array((len(one), 1), dtype=np.float32)) for one in chunks)
     return Codes.joined(list(empty))
 
 

@@ -29,9 +29,10 @@ def weigh(
     features, first = np.unique(firings.table["feature"], return_index=True)
     parts = []
     for feature, activations in zip(features.tolist(), np.split(firings.table["activation"], first[1:]), strict=True):
+        count, level = len(activations), float(activations.mean())
         for source in sources:
-            edges, by_lag = edges_of(found[source.layer, feature], source, (target.layer, feature), activations)
-            figures = (len(activations), activations.mean(), firings.spread(feature), 1 - edges["share"].sum())
+            edges, by_lag = edges_of(found[source.layer, feature], source, (target.layer, feature), count, level)
+            figures = (count, level, firings.spread(feature), 1 - edges["share"].sum())
             parts.append(CircuitTables(edges, by_lag, table(TARGET, target.layer, feature, source.layer, *figures)))
     return CircuitTables.joined(parts)
 

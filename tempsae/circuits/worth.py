@@ -1,4 +1,4 @@
-"""What each feature is worth to the prediction, in nats a token, from a sample of training text.
+"""What each feature is worth to the prediction, in nats a token, from training text outside repeated passages.
 
 Changing a feature by c at one token moves the predictions by a KL of about c^2 s / 2. Its *sensitivity* s is the Fisher
 information along its decoder row: the mean of (decoder . g)^2, where g is the gradient of the log probabilities under
@@ -23,8 +23,7 @@ from tempsae.circuits.cut import CutBatch, CutModel
 from tempsae.kernels import matmul
 from tempsae.lm.site import Point
 from tempsae.model.block import Block
-from tempsae.runs.folder import Run
-from tempsae.sequences.codes import Codes
+from tempsae.sequences.codes import CodeFiles, Codes
 
 HELD = 0.9  # of a block's context worth, which its targets hold by default
 _PART_WAY = 1 / 3
@@ -36,8 +35,8 @@ def sample_size(blocks: Sequence[Block]) -> int:
     return int(np.clip(4 * max(block.dictionary.features for block in blocks), 6144, 16_384))
 
 
-def worths(model: CutModel, text: Codes, runs: Sequence[Run], seed: int) -> dict[str, np.ndarray]:
-    """For the features of the later blocks' `runs`: `worth`, and if the model can be cut, `context_worth`."""
+def worths(model: CutModel, text: Codes, training: Sequence[CodeFiles], seed: int) -> dict[str, np.ndarray]:
+    """`worth`, and if the model can be cut, `context_worth`. `text` is a sample of the later blocks' `training`."""
     is_cut = not model.why_not
     generator = torch.Generator().manual_seed(seed)
     sums = [torch.zeros(4, block.dictionary.features, device=model.model.device) for block in model.targets]
@@ -46,19 +45,28 @@ def worths(model: CutModel, text: Codes, runs: Sequence[Run], seed: int) -> dict
         hidden = batch.cut_hidden() if is_cut else batch.hidden
         gradients, cut = _fisher_gradients(model, batch, hidden, generator), batch.encoded(hidden)
         for block, gradient, total in zip(model.targets, gradients, sums, strict=True):
-            z = batch.codes[block.layer]
-            slopes = matmul.linear(gradient * batch.used[..., None], block.decoder, None).square()
-            parts = (slopes, z.square() * slopes, z.square(), (z - cut[block.layer]).square())
+            z, change = batch.codes[block.layer], batch.codes[block.layer] - cut[block.layer]
+            z, change = z * batch.counted[..., None], change * batch.counted[..., None]
+            slopes = matmul.linear(gradient * batch.counted[..., None], block.decoder, None).square()
+            parts = (slopes, z.square() * slopes, z.square(), change.square())
             total += torch.stack([part.sum((0, 1)) for part in parts])
 
-    tokens, square = text.mask.sum(), np.concatenate([run.relations.mean**2 + run.relations.sd**2 for run in runs])
-    rate = np.concatenate([run.count / run.count.sum() * run.manifest.quality.l0 for run in runs])  # of firing
+    tokens, (square, rate) = text.fresh.sum(), np.concatenate(list(map(_usage, training)), axis=1)
     everywhere, at_firings, seen, changed = torch.cat(sums, 1).cpu().numpy().astype(np.float64)
     model.model.require_finite(at_firings)
     prior = _PRIOR * square / np.maximum(rate, 1e-12)
     sensitivity = (at_firings + prior * everywhere / tokens) / np.maximum(seen + prior, 1e-30)
     found = {"worth": sensitivity * square / 2}
     return found | {"context_worth": sensitivity * changed / tokens / 2} if is_cut else found
+
+
+def _usage(training: CodeFiles) -> np.ndarray:
+    """[2, n]: each feature's mean square, and its firings a token."""
+    sums, tokens = np.zeros((2, training.n)), 0
+    for codes in training:
+        z, tokens = codes.z[np.flatnonzero(codes.fresh)], tokens + codes.fresh.sum()
+        sums += [np.bincount(z.indices, z.data**2, training.n), np.bincount(z.indices, minlength=training.n)]
+    return sums / tokens
 
 
 def holding_most(context_worth: np.ndarray) -> np.ndarray:

@@ -16,7 +16,6 @@ EDGE = np.dtype(
         ("weight", np.float32),  # what the source adds to the target's activation at a firing, over those lags
         ("share", np.float32),  # that, over the target's `level`
         ("t", np.float32),
-        ("square", np.float32),  # the sum of squares of what it adds at each firing, over the target's. NaN if unknown
     ]
 )
 
@@ -50,8 +49,7 @@ class CircuitTables:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        """A column that was not stored is NaN."""
-        columns = ([arrays.get(f"{name}.{one}", np.nan) for one in kind.names or ()] for name, kind in _KINDS.items())
+        columns = ([arrays[f"{name}.{one}"] for one in kind.names or ()] for name, kind in _KINDS.items())
         return cls(*(table(kind, *own) for kind, own in zip(_KINDS.values(), columns, strict=True)))
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -52,11 +52,10 @@ class CircuitWeights(Weights):
 
     @cached_property
     def _worths(self) -> np.ndarray | None:
-        """An edge's is its target's, times the part of the target's square that the source supplies."""
+        """An edge's is its target's, times the square of its share. No removal takes more than the whole target."""
         if self._worth is None:
             return None
-        square, share = self.tables.edges["square"], self.tables.edges["share"]
-        return self._worth[self.keys[:, 1]] * np.where(np.isnan(square), np.minimum(share**2, 1), square)
+        return self._worth[self.keys[:, 1]] * np.minimum(self.tables.edges["share"] ** 2, 1)
 
     def keys_of(self, source: int, target: int) -> list[Key]:
         """Of all the pair's edges."""

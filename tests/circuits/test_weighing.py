@@ -100,7 +100,7 @@ def edges_among(z, slopes):
     firing, position = np.indices(z.shape[:2]).reshape(2, -1)
     sources, gradient = np.tile(np.arange(n), (len(firing), 1)), torch.from_numpy(slopes.sum(0)).float().flip(0)
     found = Contributions(firing, z.shape[1] - 1 - position, sources, (z * slopes).reshape(-1, n), gradient)
-    return edges_of(found, source, (1, 0), np.ones(len(z)))[0]
+    return edges_of(found, source, (1, 0), len(z), 1.0)[0]
 
 
 def test_a_source_that_is_always_on_is_no_source():

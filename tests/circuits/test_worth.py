@@ -119,7 +119,9 @@ def test_the_head_that_reaches_the_output_ranks_first_and_the_other_does_nothing
     assert (used.heads[0].head, idle.heads[0].head, used.family, idle.family) == (HEAD, HEAD + 1, 1, 2)
     assert used.through_predicts == [" hill"] and idle.through_predicts == []
     assert idle.through_kl < 1e-5 * used.through_kl and idle.worth < 1e-5 * used.worth
-    assert used.worth == pytest.approx(used.through_kl, rel=0.4)
+    # What the removal leaves is under the target's threshold, so it takes all of the target, and not just its share.
+    assert used.effect_share == pytest.approx(1, abs=0.05)
+    assert used.worth / used.share**2 == pytest.approx(used.through_kl, rel=0.4)
     assert result.listed_targets == pytest.approx(1, abs=0.01) and 0.9 < result.listed_edges <= 1.01
 
     # Plainly, over every held-out token: the source's removal leaves its usual share of the target, if that fires.

@@ -11,7 +11,7 @@ from tempsae.graph.circuit_tables import CircuitTables
 def seal_if_sound(path: Path) -> None:
     """Any other file is left as it is. Unsealed, it then counts as damaged."""
     arrays = files.read_arrays(path)
-    if files.SEAL in arrays or arrays.keys() != CircuitTables.joined([]).arrays().keys() - {"edges.square"}:
+    if arrays.keys() != CircuitTables.joined([]).arrays().keys():
         return
     tables = CircuitTables.from_arrays(arrays)
     found = [_of_one_target(tables, target) for target in tables.targets]
