@@ -103,7 +103,7 @@ class Edges:
         for name in ("source", "target"):
             table.add_column(name, no_wrap=True, max_width=max(feature_width(), 6))
         for name in figures:
-            table.add_column(name, justify="right", no_wrap=True)
+            table.add_column(name, justify="left" if name == "raises" else "right", no_wrap=True)
         digits = max(max(len(edge.source_name), len(edge.target_name)) for edge in edges)
         for edge, *cells in zip(edges, *figures.values(), strict=True):
             table.add_row(
@@ -210,9 +210,8 @@ def _top_head(edge: Edge) -> Text:
 
 
 def _raised(edge: Edge) -> Text:
-    found = text(
-        " ".join(token.strip(" ") or token for token in edge.through_predicts or ()) * (edge.verdict == "pass")
-    )
+    tokens = (edge.through_predicts or [])[:3] if edge.verdict == "pass" else []
+    found = text(" ".join(token.strip(" ") or "\N{OPEN BOX}" for token in tokens))
     found.truncate(_RAISED_WIDTH, overflow="ellipsis")
     return found
 
