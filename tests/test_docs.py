@@ -2,10 +2,12 @@
 
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 from string import Template
 
+import numpy as np
 import pytest
 from tempsae_cli.main import invoke
 
@@ -45,21 +47,32 @@ def test_the_tutorial_runs(tmp_path, tiny_model, text_file, monkeypatch, capsys,
     assert tested.mode == "patch" and (tested.finding == "model carries it") == real  # the tiny model is random
 
 
-@pytest.mark.slow
-def test_the_agreement_tutorial_finds_its_mechanism(tmp_path, monkeypatch, capsys):
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/tutorial-agreement.md").read_text(), re.DOTALL)
-    first, second, *others = "".join(blocks).splitlines()
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tag_tutorial_moves_its_marker(tmp_path, tiny_model, monkeypatch, capsys, real):
+    page = (ROOT / "docs/tutorial-tags.md").read_text()
+    small = {"pythia-70m-deduped --layer 3": f"{tiny_model} --layer 1", "50k": "5k", "300k": "5k", "512": "32"}
+    for given, smaller in {} if real else small.items():
+        page = page.replace(given, smaller)
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
-    assert invoke(shlex.split(re.fullmatch(r"CIRCUIT=\$\(tempsae (.*)\)", first)[1])) == 0
-    names = {"CIRCUIT": capsys.readouterr().out.strip()}
-    assert invoke([*shlex.split(Template(second).substitute(names))[1:], "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
-    edge = next(edge for edge in found["edges"] if edge["lag"])
-    assert found["features"][0]["swapped"] > 0.6 and edge["corpus"]["verdict"] == "pass"
-    names["EDGE"] = "{source_layer}/{source}:{target_layer}/{target}".format(**edge)
-    for line in others:
-        assert invoke(shlex.split(Template(line).substitute(names))[1:]) == 0, line
+    names = {"MARKER": "0"}  # the tiny model is random, so it has none
+    for line in "".join(re.findall(r"```bash\n(.*?)```", page, re.DOTALL)).splitlines():
+        program, *arguments = shlex.split(Template(line).substitute(names))
+        if program == "python":
+            runpy.run_path(ROOT / arguments[0])
+        elif program.startswith("PROMPT="):
+            names["PROMPT"] = program.removeprefix("PROMPT=")
+        else:
+            assert invoke(arguments) == 0, (line, capsys.readouterr().err)
+        if real and arguments[:1] == ["attribute"]:
+            marker = json.loads(Path("tags-task/attribution.json").read_text())["features"][0]
+            names["MARKER"] = "{layer}/{id}".format(**marker)
+    assert Path("tags.pdf").exists() and Path("moved.pdf").exists()
+    if real:
+        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], found := {})
+        # Each row has the probabilities of the tag and of the decoy, and then the attention to each.
+        as_it_is, removed, moved = (np.mean(figures, axis=0) for figures in found["rows"].values())
+        assert min(as_it_is[::2]) > 0.5 > max(removed[::2]) and min(moved[1::2]) > 0.5
 
 
 def test_links_between_pages_lead_somewhere():

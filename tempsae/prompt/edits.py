@@ -8,24 +8,29 @@ import numpy as np
 from tempsae.base import progress
 from tempsae.base.errors import InputError
 from tempsae.editing.readings import Attention
-from tempsae.graph.keys import Nodes
 from tempsae.lm.vocabulary import Vocabulary
 from tempsae.prompt.options import AskedEdit
 from tempsae.prompt.predictions import likeliest
 from tempsae.prompt.records import AttentionChange, FeatureChange, TokenChange
-from tempsae.prompt.state import Place, PromptState
+from tempsae.prompt.state import Layer, Place, PromptState
+from tempsae.runs.folder import Run
 
 _TOKENS = 5  # the likeliest, before and after
-_HEADS = 10
 _ROUNDING = 1e-4
 
 
-def edited(prompt: PromptState, asked: Sequence[AskedEdit], nodes: Nodes, tokens: list[str]) -> PromptState:
+def feature_of(edit: AskedEdit, run: Run) -> tuple[Layer, int]:
+    """A run's feature may have its block before it, as `attribute` writes it."""
+    own_block = f"{run.require_site('trace').layer}/" if len(run.blocks) == 1 else ""
+    return run.nodes.place(run.nodes.number(edit.feature.removeprefix(own_block)))
+
+
+def edited(prompt: PromptState, asked: Sequence[AskedEdit], run: Run, tokens: list[str]) -> PromptState:
     """An edit that names a position overrides a removal from every token. That is how a feature is moved."""
     everywhere: dict[Place, float] = {}
     named: dict[Place, float] = {}
     for edit in asked:
-        layer, feature = nodes.place(nodes.number(edit.feature))
+        layer, feature = feature_of(edit, run)
         if edit.position is None:
             positions = np.flatnonzero(prompt.is_read).tolist()
             everywhere |= {(layer, position, feature): 0.0 for position in positions}
@@ -86,7 +91,7 @@ def changed_heads(before: PromptState, after: PromptState, layers: range) -> lis
         was, now = (weights[0, :, : len(before.tokens)].cpu().numpy() for weights in both)
         for head, moved in enumerate((abs(now - was).sum(1) / 2).tolist()):
             found.append(AttentionChange(reading.layer, head, moved, was[head].tolist(), now[head].tolist()))
-    return sorted((one for one in found if one.moved > _ROUNDING), key=lambda one: -one.moved)[:_HEADS]
+    return sorted((one for one in found if one.moved > _ROUNDING), key=lambda one: -one.moved)
 
 
 def _change(before: PromptState, after: PromptState, place: Place) -> FeatureChange:

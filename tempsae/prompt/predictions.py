@@ -14,7 +14,7 @@ from tempsae.prompt.state import PromptState
 from tempsae.text.joining import takes_space
 
 WORDS = 3
-SOURCES = 3  # of each word, at each block
+SOURCES = 5  # of each word, at each block
 _LEAST_EFFECT = 1e-3  # below which it may be rounding
 
 

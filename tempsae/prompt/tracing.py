@@ -33,7 +33,7 @@ def check(run: Run, options: PromptOptions) -> None:
     if options.min_lag > run.weights.tau:
         raise InputError(f"--min-lag {options.min_lag} is above this run's tau, {run.weights.tau}. Lower it.")
     for edit in options.asked_edits():
-        layer, _ = run.nodes.place(run.nodes.number(edit.feature))
+        layer, _ = edits.feature_of(edit, run)
         run.dictionaries[layer].require_autoencoder(edit.spelled)
 
 
@@ -45,7 +45,7 @@ def traced(
     text, spans = vocabulary.passage(plain.tokens.tolist(), range(whole), whole, whole)
     tokens = [text[start:end] for start, end in pairwise([0, *(end for _, end in spans)])]
     asked = options.asked_edits()
-    prompt = edits.edited(plain, asked, run.nodes, tokens) if asked else plain
+    prompt = edits.edited(plain, asked, run, tokens) if asked else plain
     answers = [predictions.answer_token(plain, text, answer, vocabulary) for answer in options.answer]
 
     transcodes = any(dictionary.transcodes for dictionary in run.dictionaries.values())

@@ -88,6 +88,9 @@ def lay_out(diagram: Diagram, sizes: dict[Hashable, tuple[float, float]], least_
         found = _side_by_side(np.array([wanted[name] for name in own]), np.array([widths[name] for name in own]), width)
         x |= zip(own, found.tolist(), strict=True)
 
+    left, right = min(x[name] - widths[name] / 2 for name in x), max(x[name] + widths[name] / 2 for name in x)
+    x = {name: middle + (width - left - right) / 2 for name, middle in x.items()}
+
     spans, bottom = {}, 0.0
     for row in rows:
         spans[row] = bottom, bottom + max(sizes[name][1] for name in members[row] if name in boxes)

@@ -9,13 +9,14 @@ from tempsae.reporting.spelling import quoted
 
 _LEAST_SOURCE = 0.15  # of the largest source's effect
 _LEAST_ON_A_PATH = 0.05  # likewise
-_LEAST_HEAD = 0.15  # of its source's effect
-_IN_A_BLOCK = 4  # firings
+_LEAST_HEAD = 0.1  # of its source's effect
+_SOURCES, _IN_A_BLOCK = 3, 4  # firings of a block: those drawn for their effect, and with those on their paths
 _HEADS = 4  # that lead to the word
 _ANSWER = "answer"
 _CAPTION = (
     "An effect is what the word's log odds lose when that part is really removed. An arrow into a feature is as thick "
-    "as the share of it that is lost so. A head's figure is what is lost when only that head sees the removal."
+    "as the share of it that is lost so. A head's figure is what is lost when only that head sees the removal. An "
+    "arrow that passes the heads by stands for a whole effect, of which those drawn do not carry most."
 )
 
 
@@ -42,9 +43,12 @@ class _Drawing:
     def add_sources(self) -> None:
         """A source that leads to no later firing in the figure goes to the word itself, through its heads."""
         word = self._word
-        shown = [number for number, (_, effect) in enumerate(word.sources) if effect >= _LEAST_SOURCE * self._largest]
-        for number in shown:
-            self._add_firing(word.sources[number][0])
+        shown, in_block = [], Counter[int | None]()
+        for number, (firing, effect) in enumerate(word.sources):
+            in_block[firing.layer] += 1
+            if effect >= _LEAST_SOURCE * self._largest and in_block[firing.layer] <= _SOURCES:
+                shown.append(number)
+                self._add_firing(firing)
         self._add_paths()
         leading_on = {arrow.source for arrow in self.diagram.arrows}
         ends = [number for number in shown if word.sources[number][0].place not in leading_on]
@@ -63,7 +67,7 @@ class _Drawing:
             self._join(name, _ANSWER, own[0][1].effect / self._largest)
         for number in ends:
             firing, effect = word.sources[number]
-            if sum(head.share for source, head in carried if source == number) < 0.5:
+            if number not in dict(carried) or sum(head.share for head in word.heads[number]) < 0.5:
                 self._join(firing.place, _ANSWER, effect / self._largest)
 
     def _add_paths(self) -> None:

@@ -5,7 +5,7 @@ from tempsae.reporting.short import Short
 from tempsae.reporting.spelling import quoted
 
 _ROWS = 8  # of changed features
-_HEADS = 5  # whose attention moves
+_HEADS = 8  # whose attention moves
 _REMAINDERS = 3  # errors, and embeddings
 
 

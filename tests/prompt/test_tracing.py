@@ -49,7 +49,7 @@ def test_a_shortlist_keeps_what_gradients_miss_and_says_that_it_is_one(saturated
 
 
 def test_moving_the_marker_moves_the_head_and_the_word(saturated_run, capfd):
-    edits = ["--remove", str(MARKER), "--set", f"{MARKER}@-5=1", "--answer", RAISED]
+    edits = ["--remove", str(MARKER), "--set", f"0/{MARKER}@-5=1", "--answer", RAISED]
     assert invoke(["trace", str(saturated_run), TEXT, *edits, "--json"]) == 0
     printed = capfd.readouterr()
     result = json.loads(printed.out)
