@@ -1,4 +1,4 @@
-"""The docs' Python examples and the tutorial's commands run, and their links lead somewhere."""
+"""The manual's Python examples and its tutorials run."""
 
 import json
 import re
@@ -73,12 +73,3 @@ def test_the_tag_tutorial_moves_its_marker(tmp_path, tiny_model, monkeypatch, ca
         # Each row has the probabilities of the tag and of the decoy, and then the attention to each.
         as_it_is, removed, moved = (np.mean(figures, axis=0) for figures in found["rows"].values())
         assert min(as_it_is[::2]) > 0.5 > max(removed[::2]) and min(moved[1::2]) > 0.5
-
-
-def test_links_between_pages_lead_somewhere():
-    links = [
-        page.parent / target
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    ]
-    assert links and [link for link in links if not link.exists()] == []

@@ -79,7 +79,7 @@ class Recurrence:
 
 @dataclass
 class Counterpart:
-    """One edge in one other run. docs/compare.md defines the fields."""
+    """One edge in one other run. docs/evidence.md defines the fields."""
 
     run: str  # its folder's name
     recurs: bool | None  # None if it was not weighed

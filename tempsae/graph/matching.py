@@ -1,6 +1,6 @@
 """Features' counterparts in another run, and how much of an edge that run has between them.
 
-docs/compare.md gives the definition and its reasons.
+docs/evidence.md gives the definition and its reasons.
 """
 
 from collections.abc import Iterator, Sequence

@@ -56,7 +56,7 @@ def test_one_override_swaps_the_sae_of_both_steps():
 
 
 def test_the_documented_example_is_valid():
-    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "running.md").read_text()
     jobs = planned(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]).jobs
     assert [job.path.name for job in jobs] == ["seed-123", "seed-456", "seed-789"]
 

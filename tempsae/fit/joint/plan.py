@@ -12,7 +12,7 @@ _LEAST_TOKENS = 2_000_000  # a small store is repeated to reach this,
 _MOST_EPOCHS = 12  # but no more often than this
 _LEAST_STEPS = 1500  # a short run takes smaller batches to reach this
 
-# Features go on settling long after the loss has stopped falling. docs/method.md has the measurements.
+# Features go on settling long after the loss has stopped falling. docs/results.md has the measurements.
 _SETTLING_TOKENS = 3_000_000  # a shorter run gains nothing from the rest
 _TOKENS_PER_FEATURE, _AMPLE_TOKENS = 4000, 8_000_000
 _SETTLING_STEPS, _SETTLING_BATCH = 8000, 1024  # batches grow beyond this size only to stay near that many steps
