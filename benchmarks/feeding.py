@@ -72,7 +72,9 @@ def _feed(path: Path, tokens: int, scratch: Path) -> tuple[float, float]:
 
     def train(tokens: int, folder: Path) -> float:
         folder.mkdir()
-        plan = Plan.of(TrainSettings(path, tokens=tokens, batch_size=BATCH), 4 * store.width, store.width, store.tokens)
+        plan = Plan.decided(
+            TrainSettings(path, tokens=tokens, batch_size=BATCH), 4 * store.width, store.width, store.tokens
+        )
         trainer = _Idle(plan, store.width, Loader(store, split(store).training, plan, META, ALONE))
         return run_stage1(trainer, store, folder, ALONE, TrainSettings.checkpoint_every, None)[1] or 0.0
 

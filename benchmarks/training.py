@@ -104,7 +104,7 @@ def _train(who: str, path: Path, tokens: int, alpha: float, device: torch.device
 
     def train(tokens: int, floor: _Floor) -> Callable[[Tensor], Tensor]:
         settings = TrainSettings(path, alpha=alpha, tokens=tokens, batch_size=batch)
-        plan = Plan.of(settings, LATENTS, store.width, store.tokens).settled()
+        plan = Plan.decided(settings, LATENTS, store.width, store.tokens).settled()
         plan = replace(plan, lead_in=0) if alpha else plan
         loader = Loader(store, parts.training, plan, device, ALONE)
         if who != "tempsae":

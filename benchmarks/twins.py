@@ -24,7 +24,7 @@ _STEPS = 40  # past the first choice of an active set
 
 def measure(path: Path, latents: int, batch_size: int, seconds: float = 2.0) -> list[Row]:
     store, settings = Store(path), TrainSettings(path, tokens=2 * _STEPS * batch_size, batch_size=batch_size)
-    plan = Plan.of(settings, latents, store.width, store.tokens).settled()
+    plan = Plan.decided(settings, latents, store.width, store.tokens).settled()
     loader = Loader(store, split(store).training, plan, devices.CPU, ALONE)
     trainer = Trainer(plan, store.width, loader, devices.CPU, ALONE)
     list(islice(trainer.run(), _STEPS))

@@ -136,7 +136,7 @@ def test_no_step_waits_and_nor_does_the_work_between_them(gpu, array_store, monk
 
 def trainer_on(device, path, settled=False, **changes):
     store = tempsae.open_store(path)
-    plan = Plan.of(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
+    plan = Plan.decided(TrainSettings("store", **SMALL | changes), 32, store.width, store.tokens)
     plan = plan.settled() if settled else plan
     return Trainer(plan, store.width, Loader(store, split(store).training, plan, device, ALONE), device, ALONE)
 
@@ -149,14 +149,14 @@ def test_recycling_and_the_active_set_match(gpu, array_store, monkeypatch):
     with torch.enable_grad():
         list(trainer.run())
     model, store = trainer.model, tempsae.open_store(array_store)
-    busiest = Sample.of(model, [batch := store.read(np.arange(60))]).order().argmax()
+    busiest = Sample.encoded(model, [batch := store.read(np.arange(60))]).order().argmax()
     model.W_enc[0], model.W_dec[0], model.b_enc[0] = 0.9 * model.W_enc[busiest], model.W_dec[busiest], 0
-    here, dead = Sample.of(model, [batch]), torch.arange(32) >= 30
+    here, dead = Sample.encoded(model, [batch]), torch.arange(32) >= 30
     there = Sample(32, here.batch.to(gpu), here.indices.to(gpu), here.z.to(gpu))
     moved = deepcopy(model).to(gpu)
     counts = (torch.cat([counts.cpu() for _, counts in sample.lag_counts(9)]) for sample in (here, there))
     assert torch.equal(*counts) and torch.equal(active_set.choose_active_set(moved, there)[0].cpu(), here.order())
-    assert np.array_equal(here.order(), Usage.of([here.codes], 32).order())
+    assert np.array_equal(here.order(), Usage.counted([here.codes], 32).order())
     cpu, cuda = (
         recycling.recycle(one, sample, dead.to(sample.z.device), torch.Generator().manual_seed(0)).cpu()
         for one, sample in ((model, here), (moved, there))

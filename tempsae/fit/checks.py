@@ -63,7 +63,7 @@ def check_shape(job: TrainingJob) -> None:
     if not settings.sae:
         if settings.topk > latents:
             raise InputError(f"--topk {settings.topk} is above the {latents} features. Lower it, or raise --latents.")
-        needed = max(needed, Plan.of(settings, latents, width, 1).memory(width, fused=device.type == "cpu"))
+        needed = max(needed, Plan.decided(settings, latents, width, 1).memory(width, fused=device.type == "cpu"))
         remedy = "Lower --latents, --tau or --batch-size" + ("." if settings.topk else ", or use a --topk above 0.")
     capacity.need_memory(needed + (1 << 29), remedy, devices.memory(device))
 

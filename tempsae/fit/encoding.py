@@ -74,7 +74,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def quality(held_out: CodeFiles, dictionary: Dictionary) -> Quality:
-    usage = Usage.of(held_out, held_out.n)
+    usage = Usage.counted(held_out, held_out.n)
     if usage.tokens < 2:
         raise InputError("The held-out documents have fewer than two used tokens. Extract more, or longer, text.")
     masked = unmasked = None

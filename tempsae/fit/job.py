@@ -90,7 +90,7 @@ class TrainingJob:
     @cached_property
     def plan(self) -> Plan:
         longest = int(self.store.index.length.max())
-        return Plan.of(self.settings, self.latents, self.source.width, self.training_tokens, longest)
+        return Plan.decided(self.settings, self.latents, self.source.width, self.training_tokens, longest)
 
     def kept_sequences(self, l0: float) -> tuple[np.ndarray, np.ndarray]:
         """Those whose codes the run keeps, from each side of the split, if `l0` features are active at a token."""

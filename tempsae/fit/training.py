@@ -58,7 +58,7 @@ def fit_run(job: TrainingJob) -> int:
         _report_fit(quality.explained_variance)
 
     if fitted.relations:
-        relations = fitted.relations(Usage.of(training, training.n))
+        relations = fitted.relations(Usage.counted(training, training.n))
     else:
         relations, about_refit = _refit(job, training)
         facts = about_refit | facts
@@ -153,7 +153,7 @@ def _refit(job: TrainingJob, training: CodeFiles) -> tuple[Relations, dict[str, 
     """The relations, and what the manifest records of them."""
     settings, ranks = job.settings, job.ranks
     mine = CodeFiles(training.paths[ranks.rank :: ranks.size], training.n)
-    usage = Usage.of(mine, mine.n, ranks, job.device)
+    usage = Usage.counted(mine, mine.n, ranks, job.device)
     kept = np.sort(np.argsort(-usage.order())[: settings.keep])
     penalty = settings.refit_penalty or default_penalty(usage.tokens)
     progress.note(f"Refitting B and M for {len(kept):,} features on {usage.tokens:,} tokens, at penalty {penalty:.3g}.")

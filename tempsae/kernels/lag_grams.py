@@ -10,14 +10,14 @@ from tempsae.kernels.scratch import Scratch
 from tempsae.kernels.threads import kernel, spread
 
 
-class Table(NamedTuple):
+class LagSums(NamedTuple):
     """Lag sums [j, delta, i] of source j with partner i. `behind` is None where `ahead` has a row for every feature."""
 
     ahead: Tensor
     behind: Tensor | None
 
 
-def slab(table: Table, rows: slice, features: Tensor, by_feature: Tensor, by_row: Tensor, scratch: Scratch) -> Tensor:
+def slab(table: LagSums, rows: slice, features: Tensor, by_feature: Tensor, by_row: Tensor, scratch: Scratch) -> Tensor:
     """[s, d, j]: row j's sum with features[s] at d - tau tokens later, less by_feature[s, d] by_row[d, j]."""
     if not features.is_cpu:
         return slab_plain(table, rows, features, by_feature, by_row)
@@ -31,7 +31,7 @@ def slab(table: Table, rows: slice, features: Tensor, by_feature: Tensor, by_row
     return out
 
 
-def slab_plain(table: Table, rows: slice, features: Tensor, by_feature: Tensor, by_row: Tensor) -> Tensor:
+def slab_plain(table: LagSums, rows: slice, features: Tensor, by_feature: Tensor, by_row: Tensor) -> Tensor:
     later = table.ahead[rows, :, features].permute(2, 1, 0)
     earlier = (table.ahead if table.behind is None else table.behind.permute(2, 1, 0))[features, 1:, rows]
     return torch.cat([earlier.flip(1), later], dim=1).contiguous().addcmul_(by_feature[:, :, None], by_row, value=-1)

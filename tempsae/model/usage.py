@@ -22,7 +22,7 @@ class Usage:
     effective_count: np.ndarray  # (sum z^2)^2 / sum z^4, which faint firings do not raise
 
     @classmethod
-    def of(cls, chunks: Iterable[Codes], n: int, ranks: Ranks = ALONE, device: torch.device | None = None) -> Self:
+    def counted(cls, chunks: Iterable[Codes], n: int, ranks: Ranks = ALONE, device: torch.device | None = None) -> Self:
         sums = np.zeros((5, n))
         for codes in chunks:
             value = codes.z.data.astype(np.float64)

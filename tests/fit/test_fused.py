@@ -14,7 +14,7 @@ from tests.model.test_objective import TAU, WIDTH, batch_of, random_objective
 
 def trainer_of(n, k, alpha, settled=True):
     settings = TrainSettings("store", topk=k, tau=TAU, alpha=alpha, gamma=0.02, weight_decay=0.1, tokens=2000)
-    plan = Plan.of(settings, n, WIDTH, 2000)
+    plan = Plan.decided(settings, n, WIDTH, 2000)
     trainer = Trainer(plan.settled() if settled else plan, WIDTH, None, torch.device("cpu"), ALONE)
     start = random_objective(n, k).state_dict()
     start["b_enc"] -= 0.4  # so that ReLU drops some of the k

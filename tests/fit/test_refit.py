@@ -291,7 +291,7 @@ def test_gram_kernels_match_their_twins():
 def test_a_slab_matches_its_twin(whole):
     torch.manual_seed(0)
     ahead, behind = torch.randint(1000, (2, N if whole else 15, TAU + 1, N)).float()  # whole numbers do not round
-    table, means = lag_grams.Table(ahead, None if whole else behind), torch.randint(100, (15, 2 * TAU + 1)).float()
+    table, means = lag_grams.LagSums(ahead, None if whole else behind), torch.randint(100, (15, 2 * TAU + 1)).float()
     parts = (table, slice(3, 14), torch.tensor([0, 5, 6, 23]), means[:4], means[4:].T)
     assert torch.equal(lag_grams.slab(*parts, Scratch()), lag_grams.slab_plain(*parts))
 

@@ -35,7 +35,7 @@ def every_run_settles(monkeypatch):
 
 
 def plan_of(latents, text, **options):
-    return Plan.of(TrainSettings("store", **options), latents, 512, text, 128)
+    return Plan.decided(TrainSettings("store", **options), latents, 512, text, 128)
 
 
 def test_a_small_store_is_repeated_for_longer_and_a_large_one_is_not():
@@ -54,7 +54,7 @@ def test_short_runs_and_dense_codes_train_plainly(latents, options):
 @pytest.mark.parametrize("recipe", ["paper", "paper-grid"])
 def test_the_papers_recipes_keep_its_training(recipe):
     for point in sweep.plan(read_recipe(recipe), RunSettings(recipe)).jobs:
-        plan = Plan.of(point.steps["train"], 3072, 768, 49_000_000, 128)
+        plan = Plan.decided(point.steps["train"], 3072, 768, 49_000_000, 128)
         assert (plan.tokens, plan.batch_size, plan.jitter, plan.pull, plan.lead_in) == (50_000_000, 8192, 0, 0, 0)
 
 

@@ -112,7 +112,7 @@ def test_an_entry_is_source_j_to_target_i(trained_text_run):
 def test_each_epoch_holds_every_training_sequence_once_in_a_new_order(text_store):
     store = tempsae.open_store(text_store)
     ids = split(store).training
-    plan = Plan.of(TrainSettings("store", tokens="100k", batch_size=200), 8, 32, 1)
+    plan = Plan.decided(TrainSettings("store", tokens="100k", batch_size=200), 8, 32, 1)
     loader = Loader(store, ids, plan, torch.device("cpu"), ALONE)
     seen = np.concatenate([loader.sequences(step) for step in range(plan.steps)])
     first, second = seen[: len(ids)], seen[len(ids) : 2 * len(ids)]

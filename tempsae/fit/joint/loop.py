@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from tempsae.artifacts import files
 from tempsae.base import devices, progress
@@ -85,7 +84,7 @@ class _Journal:
         arrays = arrived() | {"step": np.array(step), "shortlist": np.array(topk.SHORTLISTS.index(shortlist))}
         self._require_finite(all(np.isfinite(array).all() for array in arrays.values()), step)
         if self.checkpoint:
-            files.write_arrays(self.checkpoint, arrays | {"checksum": _digest(arrays)})
+            files.write_sealed(self.checkpoint, arrays)
         self.saved = step
 
     def _require_finite(self, finite: bool, step: int) -> None:
@@ -97,18 +96,8 @@ class _Journal:
             )
 
 
-def _digest(arrays: dict[str, np.ndarray]) -> np.ndarray:
-    digest = xxhash.xxh3_128()
-    for name in sorted(arrays):
-        digest.update(name.encode())
-        digest.update(arrays[name].ravel().view(np.uint8).data)
-    return np.frombuffer(digest.digest(), np.uint8)
-
-
 def _restore(trainer: Trainer, path: Path) -> None:
-    arrays = files.read_arrays(path)
-    if not np.array_equal(arrays.pop("checksum", ()), _digest(arrays)):
-        raise files.damaged(path, "its content differs from its checksum")
+    arrays = files.read_sealed(path)
     trainer.restore(int(arrays["step"]), arrays)
     model = trainer.model
     kept = topk.SHORTLISTS[arrays["shortlist"].item()] if "shortlist" in arrays else None

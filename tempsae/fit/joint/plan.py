@@ -13,7 +13,7 @@ _MOST_EPOCHS = 12  # but no more often than this
 _LEAST_STEPS = 1500  # a short run takes smaller batches to reach this
 
 # Features go on settling long after the loss has stopped falling. docs/results.md has the measurements.
-_SETTLING_TOKENS = 3_000_000  # a shorter run gains nothing from the rest
+_SETTLING_TOKENS = 3_000_000  # a shorter run trains plainly
 _TOKENS_PER_FEATURE, _AMPLE_TOKENS = 4000, 8_000_000
 _SETTLING_STEPS, _SETTLING_BATCH = 8000, 1024  # batches grow beyond this size only to stay near that many steps
 _JITTER, _PULL = 0.3, 2.0
@@ -38,7 +38,7 @@ class Plan:
     lead_in: int = 0  # the first steps, which train the dictionary alone and so need no whole sequences
 
     @classmethod
-    def of(cls, settings: TrainSettings, latents: int, width: int, training_tokens: int, longest: int = 1) -> Self:
+    def decided(cls, settings: TrainSettings, latents: int, width: int, training_tokens: int, longest: int = 1) -> Self:
         """`longest` is the length of the longest sequence."""
         may_settle = settings.settle and settings.topk > 0
         wanted = max(_LEAST_TOKENS, min(_AMPLE_TOKENS, _TOKENS_PER_FEATURE * latents) * may_settle)

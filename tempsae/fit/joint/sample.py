@@ -25,7 +25,7 @@ class Sample:
     z: Tensor  # [N, k]
 
     @classmethod
-    def of(cls, model: Objective, batches: Iterable[Batch]) -> Self:
+    def encoded(cls, model: Objective, batches: Iterable[Batch]) -> Self:
         pieces = []
         for batch in batches:
             u = model.normalise(batch)

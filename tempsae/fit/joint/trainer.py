@@ -131,7 +131,7 @@ class Trainer:
         self._ranks.agree(*self.state().values())
 
     def _renew(self, batches: Iterator[Batch], generator: torch.Generator, recycles: bool, last: bool) -> None:
-        sample = Sample.of(model := self.model, batches)
+        sample = Sample.encoded(model := self.model, batches)
         if model.relates:
             self._refresh(sample)
         if recycles:

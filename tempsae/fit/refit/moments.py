@@ -51,7 +51,7 @@ class Moments:
         """`chunks` are this rank's codes, and are gone through many times. `usage` is theirs, if already known."""
         self.n, self.tau, self.device = n, tau, device
         self._chunks, self.ranks = chunks, ranks
-        self.usage = usage or Usage.of(chunks, n, ranks, device)
+        self.usage = usage or Usage.counted(chunks, n, ranks, device)
         # rows[l, l'] counts the rows at which both lags are used; sums[j, l, l'] adds z_{t-l}[j] over them.
         rows, sums = np.zeros((tau + 1, tau + 1)), np.zeros((n, tau + 1, tau + 1))
         for codes in chunks:
@@ -81,10 +81,10 @@ class Moments:
         for first in range(0, self.n, self._table.block if kept is None else self.n):
             if kept is None:
                 sources = np.arange(first, min(first + self._table.block, self.n))
-                table = lag_grams.Table(self._table.rows(sources, 1), self._table.rows(sources, -1))
+                table = lag_grams.LagSums(self._table.rows(sources, 1), self._table.rows(sources, -1))
                 progress.step("Refit: checking a block at a time", first + len(sources), self.n)
             else:
-                table = lag_grams.Table(kept, None)
+                table = lag_grams.LagSums(kept, None)
             for start in range(0, len(table.ahead), step):
                 some = slice(start, min(start + step, len(table.ahead)))
                 block = slice(first + some.start, first + some.stop)

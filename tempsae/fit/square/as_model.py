@@ -43,6 +43,6 @@ def save_square_run(folder: Path, fit: SquareFit, held_out: Batch, settings: dic
     dictionary = dictionary_of(fit)
     codes = CodeFiles([folder / codes_name("held-out", 0)], dictionary.features)
     encoding.write_chunk(codes.paths[0], dictionary, [held_out], scored=True)
-    model = Model(dictionary, relations_of(fit, Usage.of(codes, codes.n)))
+    model = Model(dictionary, relations_of(fit, Usage.counted(codes, codes.n)))
     facts = {"relations": "square", "doubts": fit.doubts, "quality": encoding.quality(codes, dictionary)}
     finish_run(folder, model, codes.paths, settings=settings, **facts)
