@@ -1,10 +1,11 @@
-"""Choosing a task's features, heads and edges. Estimates only shortlist them, and swaps rank them.
+"""Choosing a task's features, heads and edges. Estimates shortlist them, and swaps overrule the estimates.
 
 The estimates are cheap enough for every row, and the swaps are made on a sample. So a part's size is
 
     its estimate on all the rows + (its swap - its estimate on the sample) x rows / the sample's rows
 
-That is unbiased for the swap, and is the swap itself where the sample is all the rows.
+That is unbiased for the swap, and is the swap itself where the sample is all the rows. A feature keeps its estimate if
+the two nearly agree: that is less noisy, and it credits small features that only count together.
 """
 
 from collections import defaultdict
@@ -21,6 +22,7 @@ COUNTS = (1, 2, 3, 5, 10, 20, 50)  # of features that are swapped together
 _SAMPLE = 64  # rows
 _SHORTLIST = 2  # times as many as are listed
 _NOTHING = 1e-4  # of the gap. What has less is not listed
+_AGREEMENT = 0.02  # of the gap
 _ROUTED_FEATURES, _ROUTED_HEADS = 3, 5
 
 T = TypeVar("T")
@@ -70,6 +72,13 @@ def choose(anatomy: Anatomy, rows: Sequence[PairRow], gap: float, top: int) -> C
         for layer, sizes in features.items():
             for feature, (lost, _) in zip(sizes, parts.swap_features(layer, list(sizes)), strict=True):
                 sizes[feature] += scale * lost.sum()
+    for layer, sizes in features.items():
+        estimates = of_sample.features[layer] + of_rest.features[layer]
+        sizes |= {
+            one: estimates[one]
+            for one in sizes
+            if estimates[one] and abs(sizes[one] - estimates[one]) < _AGREEMENT * gap
+        }
     ranked = {layer: _largest(sizes, least) for layer, sizes in features.items()}
     listed, first_heads = {layer: own[:top] for layer, own in ranked.items()}, _largest(heads, least)[:top]
     edges = _edges(anatomy, sample, listed, least / scale, top) if len(listed) > 1 else []

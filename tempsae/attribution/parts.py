@@ -91,7 +91,8 @@ class Parts:
     def swap_edges(self, edges: Sequence[Ends], with_lags: bool = False) -> dict[Ends, EdgeTrial]:
         sources, targets = (_by_block([ends[side] for ends in edges]) for side in (0, 1))
         main = {layer: self._main_tokens(layer, own) for layer, own in sources.items() if with_lags}
-        swaps, by_lag = {}, {}
+        swaps: dict[Ends, Swap] = {}
+        by_lag: dict[Ends, np.ndarray] = {}
         for source, layer, changes in self._target_changes(sources, targets):
             for column, target in enumerate(targets[layer]):
                 if (ends := (source, (layer, target))) not in edges:
