@@ -58,10 +58,15 @@ def numbered(mechanisms: Sequence[Mechanism]) -> list[int]:
 
 
 def echoes(text: CodeFiles, sources: Sequence[int], raised: Sequence[dict[int, float]]) -> list[float]:
-    """For each source and what its edge raises: the chance that it fires on a raised token, among those in the text."""
+    """For each source and what its edge raises: the chance that it fires on a raised token, beyond that on any token.
+
+    Only the tokens that are in the text count.
+    """
     tokens, nodes = np.unique([-1, *(token for own in raised for token in own)]), np.unique(sources)
     seen, fired = np.zeros(len(tokens)), np.zeros((len(tokens), len(nodes)))
+    used, firings = 0, np.zeros(len(nodes))
     for codes in text.only(nodes):
+        used, firings = used + codes.mask.sum(), firings + (codes.z > 0).sum(0)
         rows = np.flatnonzero(codes.mask & np.isin(codes.tokens, tokens))
         places = np.searchsorted(tokens, codes.tokens[rows])
         np.add.at(seen, places, 1)
@@ -70,7 +75,11 @@ def echoes(text: CodeFiles, sources: Sequence[int], raised: Sequence[dict[int, f
     for source, own in zip(np.searchsorted(nodes, sources), raised, strict=True):
         places = np.searchsorted(tokens, list(own)).astype(int)
         gains = np.array(list(own.values())) * (seen[places] > 0)
-        found.append(float(gains @ (fired[places, source] / seen[places].clip(1)) / (gains.sum() or 1)))
+        chance, usual = (
+            gains @ (fired[places, source] / seen[places].clip(1)) / (gains.sum() or 1),
+            firings[source] / used,
+        )
+        found.append(float((chance - usual) / (1 - usual)) if chance > usual else 0.0)
     return found
 
 

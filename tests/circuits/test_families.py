@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tempsae.circuits.families import Mechanism, echoes, numbered
 from tempsae.graph.circuit_ranking import best_rows
@@ -45,12 +46,13 @@ def text():
     found = codes(np.zeros((1000, 4)), 100)
     found.tokens[:] = np.arange(1000) % 20
     z = codes(np.c_[found.tokens[:, None] == [1, 1, 2], np.ones(1000)], 100)
-    z.tokens[:] = found.tokens
+    z.tokens[:], z.mask[:] = found.tokens, True
     return Text([z])
 
 
 def test_an_echo_is_of_the_tokens_that_the_source_fires_on():
-    assert echoes(text(), [0, 0, 2, 2], [{1: 3, 2: 1}, {1: 1, 99: 5}, {1: 1}, {}]) == [0.75, 1, 0, 0]
+    found = echoes(text(), [0, 0, 2, 2, 3], [{1: 3, 2: 1}, {1: 1, 99: 5}, {1: 1}, {}, {1: 1}])
+    assert found == pytest.approx([(0.75 - 0.05) / 0.95, 1, 0, 0, 0], abs=0.01)
 
 
 def test_one_pair_comes_once():
