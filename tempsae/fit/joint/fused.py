@@ -59,6 +59,7 @@ def backward(
     terms = model.terms(batch, indices, z.requires_grad_(), squares.sum(), used, share)
     terms.total(*weights).backward(inputs=[z, model.relations] if model.relates else [z])
     with torch.no_grad():
+        assert z.grad is not None
         entries = (indices, z.detach(), along * (2 / used) + z.grad)
         starts, tokens, values, slopes, model.b_enc.grad = map(
             torch.from_numpy, adam_step.by_feature(*(entry.numpy() for entry in entries), len(model.W_dec))
