@@ -36,7 +36,7 @@ def measure(runs: Sequence[Path], folder: Path, device: torch.device) -> Iterato
         made = Run(tempsae.circuit(runs, device=str(device), out=folder / "two-blocks").path)
     yield meter.row("tempsae circuit, at two blocks", int(made.circuit.tables.targets["firings"].sum()))
     targets = made.circuit.tables.targets["target"]
-    drawn, few = drawn.of(targets), drawn.of(np.random.default_rng(0).choice(targets, _TWIN_TARGETS))
+    drawn, few = drawn.only(targets), drawn.only(np.random.default_rng(0).choice(targets, _TWIN_TARGETS))
 
     with Meter(str(device)) as meter:
         fast = CircuitTables.joined([weigh(model, [source], target, piece) for piece in pieces(drawn, [source])]).edges

@@ -3,6 +3,7 @@
 import ast
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,9 @@ def test_the_causal_test_in_the_docs_finds_the_planted_effect(tested_circuit):
     circuit = Run(tested_circuit)
     planted, other = names["after_removal"](circuit, Graph(circuit).links(["0/2:2/8:3-6", "0/1:2/8:3-6"]))
     assert (planted[0] - planted[1] > 0.9).all() and other[0] == pytest.approx(other[1], abs=0.01)
+
+
+def test_no_two_public_classes_share_a_name():
+    sources = [path.read_text() for folder in ("tempsae", "cli") for path in (ROOT / folder).rglob("*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class ([A-Z]\w*)", source, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -16,7 +16,7 @@ import numpy as np
 
 from tempsae.attribution.parts import Anatomy, Ends, Unit
 from tempsae.attribution.task import PairRow
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 
 COUNTS = (1, 2, 3, 5, 10, 20, 50)  # of features that are swapped together
 _SAMPLE = 64  # rows
@@ -116,7 +116,7 @@ def _edges(
 def _routes(anatomy: Anatomy, listed: dict[int, list[int]], heads: list[Unit]) -> list[Ends]:
     found = []
     for head in heads[:_ROUTED_HEADS]:
-        outputs = Point(head[0], "z").order()
+        outputs = HookPoint(head[0], "z").order()
         earlier = [layer for layer, block in anatomy.blocks.items() if block.site.point.order() < outputs]
         found += [((layer, feature), head) for layer in earlier[-1:] for feature in listed[layer][:_ROUTED_FEATURES]]
     return found

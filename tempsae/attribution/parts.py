@@ -17,7 +17,7 @@ from tempsae.attribution.swapping import EMBEDDING, Swap, Swapped, Swaps, batche
 from tempsae.attribution.task import PairRow
 from tempsae.base import progress
 from tempsae.editing.engine import Engine
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.model.block import Block
 
 Unit = tuple[int, int]  # a block, and a feature or a head of it
@@ -77,7 +77,7 @@ class Parts:
         swaps = [self.swaps.head(layer, head, self._head_counts[layer]) for layer, head in heads]
         return [one.lost for one in self.swaps.run(swaps)]
 
-    def swap_features(self, layer: int, features: Sequence[int], read: Sequence[Point] = ()) -> list[Swapped]:
+    def swap_features(self, layer: int, features: Sequence[int], read: Sequence[HookPoint] = ()) -> list[Swapped]:
         """Each alone."""
         change = self.changes(layer)
         return self.swaps.run([self._along(layer, feature, change[..., feature]) for feature in features], read)
@@ -121,7 +121,7 @@ class Parts:
     ) -> Iterator[tuple[Unit, int, Tensor]]:
         """For each source and each later block, the [rows, T, targets] changes that swapping the source makes."""
 
-        def codes(layer: int, seen: dict[Point, Tensor]) -> Tensor:
+        def codes(layer: int, seen: dict[HookPoint, Tensor]) -> Tensor:
             block = self._blocks[layer]
             return block.dictionary.encode(block.centred(seen[block.site.point]))[..., targets[layer]]
 
@@ -145,8 +145,8 @@ class Parts:
         return self.swaps.shift(block.site.point, change[..., None] * block.decoder[feature])
 
 
-def _output(layer: int) -> Point:
-    return Point(layer, "z")
+def _output(layer: int) -> HookPoint:
+    return HookPoint(layer, "z")
 
 
 def _by_block(features: Sequence[Unit]) -> dict[int, list[int]]:

@@ -19,11 +19,11 @@ from tempsae.editing.changes import Edit, SetHead, Shift
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Hidden, Logit, NextToken
 from tempsae.lm.language_model import LanguageModel, padded
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.model.block import Block
 
 STEPS = 5
-EMBEDDING = Point(0, "input")
+EMBEDDING = HookPoint(0, "input")
 _CELLS = 1 << 26  # of [tokens, features] at a time
 
 
@@ -38,13 +38,13 @@ Swap = list[Edit]  # an edit of each row's clean prompt
 
 class Swapped(NamedTuple):
     lost: np.ndarray  # of each row's margin
-    seen: dict[Point, Tensor]  # the activations at later points
+    seen: dict[HookPoint, Tensor]  # the activations at later points
 
 
 class Swaps:
     """Activations are [rows, T, d], at the positions of the clean prompts."""
 
-    def __init__(self, engine: Engine, rows: list[PairRow], points: Sequence[Point] = ()) -> None:
+    def __init__(self, engine: Engine, rows: list[PairRow], points: Sequence[HookPoint] = ()) -> None:
         self.engine, self.model, self.rows = engine, engine.model, rows
         self._ids = {"clean": padded([row.clean for row in rows]), "corrupt": padded([row.corrupt for row in rows])}
         self._margins = [_Margin(row, row.clean) for row in rows]
@@ -61,7 +61,7 @@ class Swaps:
         self._changed = ((self._tokens != self._corrupt_tokens).cumsum(1) > 0) & self._real
         self._spans = [np.flatnonzero(changed) for changed in self._changed.cpu().numpy()]
 
-    def difference(self, point: Point) -> Tensor:
+    def difference(self, point: HookPoint) -> Tensor:
         """Corrupt less clean."""
         return (self._corrupt[point] - self.clean[point]) * self._changed[..., None]
 
@@ -73,7 +73,7 @@ class Swaps:
         used = used & also_used & self._changed
         return used, (block.dictionary.encode(corrupt) - block.dictionary.encode(clean)) * used[..., None]
 
-    def shift(self, point: Point, change: Tensor) -> Swap:
+    def shift(self, point: HookPoint, change: Tensor) -> Swap:
         """Adding [rows, T, d] at a point. A row that it leaves alone is not run."""
         moves = change.detach().any(2).cpu().numpy()
         return [
@@ -83,13 +83,13 @@ class Swaps:
 
     def head(self, layer: int, head: int, heads: int, z: Tensor | None = None) -> Swap:
         """Giving one of a block's heads its output on the corrupt prompt, or its part of `z`."""
-        outputs = (self._corrupt[Point(layer, "z")] if z is None else z).unflatten(2, (heads, -1))[:, :, head]
+        outputs = (self._corrupt[HookPoint(layer, "z")] if z is None else z).unflatten(2, (heads, -1))[:, :, head]
         return [
             [SetHead(layer, head, span, own[span[0] : span[-1] + 1])] if len(span) else []
             for span, own in zip(self._spans, outputs, strict=True)
         ]
 
-    def run(self, swaps: Sequence[Swap], read: Sequence[Point] = ()) -> list[Swapped]:
+    def run(self, swaps: Sequence[Swap], read: Sequence[HookPoint] = ()) -> list[Swapped]:
         """All together, so that they share each prompt's clean pass."""
         edited = [(number, row) for number, swap in enumerate(swaps) for row, edit in enumerate(swap) if edit]
         arms = [self._margins[row].arm(swaps[number][row], read) for number, row in edited]
@@ -104,7 +104,7 @@ class Swaps:
         return list(map(Swapped, lost.cpu().numpy(), seen))
 
     @torch.enable_grad()
-    def slopes(self, path: Point, points: Sequence[Point]) -> dict[Point, Tensor]:
+    def slopes(self, path: HookPoint, points: Sequence[HookPoint]) -> dict[HookPoint, Tensor]:
         """The gradient of the margin's loss at `points`, averaged as `path` goes from clean to corrupt.
 
         It is 0 before a row's first difference.
@@ -126,7 +126,9 @@ class Swaps:
         self.model.require_finite(torch.stack([one.abs().amax() for one in found.values()]).cpu().numpy())
         return found
 
-    def _unedited(self, margins: list["_Margin"], points: Sequence[Point]) -> tuple[Tensor, dict[Point, Tensor]]:
+    def _unedited(
+        self, margins: list["_Margin"], points: Sequence[HookPoint]
+    ) -> tuple[Tensor, dict[HookPoint, Tensor]]:
         scores, *hidden = zip(*self.engine.run([margin.arm([], points) for margin in margins]), strict=True)
         values = torch.stack([margin.from_scores(own.clean) for margin, own in zip(margins, scores, strict=True)])
         by_point = [pad_sequence([effect.clean for effect in own], batch_first=True) for own in hidden]
@@ -146,7 +148,7 @@ class _Margin:
         cancels = not np.bincount(positions, self._signs).any()
         self._reading = Logit(self._tokens, positions) if cancels else NextToken(positions)
 
-    def arm(self, edit: Edit, points: Sequence[Point] = ()) -> Arm:
+    def arm(self, edit: Edit, points: Sequence[HookPoint] = ()) -> Arm:
         return Arm(self._ids, edit, [self._reading, *(Hidden(point, np.arange(len(self._ids))) for point in points)])
 
     def from_scores(self, scores: Tensor) -> Tensor:

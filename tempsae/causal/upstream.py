@@ -19,7 +19,7 @@ from tempsae.causal.trials import Place, firings
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Hidden
 from tempsae.graph.keys import Link
-from tempsae.lm.site import Point, Site
+from tempsae.lm.site import HookPoint, Site
 from tempsae.model.block import Block
 from tempsae.runs.folder import Run
 
@@ -28,9 +28,9 @@ _FIRINGS = 24  # from which a feature's direction is taken
 _SEQUENCES = 64  # over which the usual level is taken
 
 
-def points(site: Site) -> list[Point]:
+def points(site: Site) -> list[HookPoint]:
     """The inputs of the blocks whose attention comes before the site."""
-    return [Point(layer, "input") for layer in range(site.layer + (site.hook != "input"))]
+    return [HookPoint(layer, "input") for layer in range(site.layer + (site.hook != "input"))]
 
 
 class Upstream:
@@ -83,7 +83,7 @@ class Upstream:
                 yield index, torch.stack([effect.clean for effect in effects]).sum(1)
 
     @cached_property
-    def _read(self) -> list[Point]:
+    def _read(self) -> list[HookPoint]:
         """The points. The last is read as the output of the block before, if that is the same, which is less work."""
         *earlier, last = self.points
         if not earlier:

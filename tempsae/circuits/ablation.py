@@ -68,7 +68,7 @@ class Ablation(Method):
         return [found[link.key] for link in links]
 
     def _between_two_blocks(self, links: list[Link], drawn: Firings) -> list[Estimate]:
-        each = [self._trials(link, drawn.of([link.target])) for link in links]
+        each = [self._trials(link, drawn.only([link.target])) for link in links]
         arms = [arm for own in each for trial in own for arm in trial.arms]
         source_arm, control, other = np.reshape(self.engine.values(arms, "Running the trials"), (-1, 3, 2)).swapaxes(
             0, 1

@@ -23,7 +23,7 @@ from tempsae.circuits.shortlist import Shortlist
 from tempsae.kernels import matmul
 from tempsae.kernels.sparse_backward import SparseBackward
 from tempsae.lm.language_model import LanguageModel, padded
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.lm.tracing import Addition, Logits, Pass, reproduces
 from tempsae.model.block import Block
 from tempsae.sequences.codes import Codes
@@ -49,7 +49,7 @@ class CutModel:
     def __init__(self, model: LanguageModel, blocks: Sequence[Block]) -> None:
         self.model, self.blocks, self.targets = model, blocks, blocks[1:]
         self.layers = blocks[0].site.point.attention_until(blocks[-1].site.point)
-        self._tracer, self._start = model.tracer(whole=True), Point(self.layers.start - 1)
+        self._tracer, self._start = model.tracer(whole=True), HookPoint(self.layers.start - 1)
         ends = {"none": blocks[-1].layer, "all": self._tracer.layout.depth}  # of a pass, by its logits
         self._resumes = {
             logits: self._start.layer >= 0 and self._tracer.can_resume(self._start.layer, end)
@@ -62,12 +62,12 @@ class CutModel:
         if not self.layers:
             return "no attention lies between these sites"
         length = min(len(self.layers) + 4, self.model.site.context)
-        tokens, end = torch.arange(length)[None] % min(self._tracer.vocabulary, 9), Point(self.layers[-1])
+        tokens, end = torch.arange(length)[None] % min(self._tracer.vocabulary, 9), HookPoint(self.layers[-1])
         nudge = torch.zeros(1, length, self._tracer.layout.width(end.layer, "output"))
         nudge[0, 1, ::2] = 1
 
         def last_token(is_sink: bool, size: float) -> Tensor:
-            edits = {Point(self.layers[0], "input"): lambda x: size * x.std() * nudge.to(x)}
+            edits = {HookPoint(self.layers[0], "input"): lambda x: size * x.std() * nudge.to(x)}
             with self._cut(torch.full(tokens.shape, is_sink)):
                 return self._tracer.run(tokens, [end], edits).activations[end][0, -1]
 
@@ -95,7 +95,7 @@ class CutModel:
         return self._tracer.run(tokens, read, logits=logits)
 
     def again(
-        self, batch: "CutBatch", edits: Mapping[Point, Addition], logits: Logits, gradients: bool = False
+        self, batch: "CutBatch", edits: Mapping[HookPoint, Addition], logits: Logits, gradients: bool = False
     ) -> Pass:
         """The whole model once more, from where the cut would begin."""
         after = (self._start.layer, batch.hidden[self._start]) if self._resumes[logits] else None
@@ -103,7 +103,7 @@ class CutModel:
         with SparseBackward() if gradients else nullcontext():
             return self._tracer.run(batch.tokens, read, edits, logits, gradients=gradients, after=after)
 
-    def cut(self, batch: "CutBatch", edits: Mapping[Point, Addition], logits: Logits) -> Pass:
+    def cut(self, batch: "CutBatch", edits: Mapping[HookPoint, Addition], logits: Logits) -> Pass:
         with self._cut(~batch.used):
             return self.again(batch, edits, logits)
 
@@ -144,7 +144,7 @@ class CutBatch:
         self.used = devices.send(padded(masks).bool(), model.model.device)
         self.counted = devices.send(padded([np.append(own[:-1], False) for own in fresh]), model.model.device)
         self.predictions = np.array([own[:-1].sum() for own in fresh])  # no repeated passage's loss counts
-        self.hidden: dict[Point, Tensor] = {}
+        self.hidden: dict[HookPoint, Tensor] = {}
         self.codes: dict[int, Tensor] = {}  # [rows, T, n] in the whole model, by block
 
     def whole(self, logits: Logits = "all") -> Tensor:
@@ -152,7 +152,7 @@ class CutBatch:
         self.hidden, self.codes = done.activations, self.encoded(done.activations)
         return done.logits
 
-    def cut_hidden(self) -> dict[Point, Tensor]:
+    def cut_hidden(self) -> dict[HookPoint, Tensor]:
         return self._model.cut(self, {}, "none").activations
 
     def cut(self, wanted: Mapping[int, Tensor], chosen: Mapping[int, Tensor]) -> Tensor:
@@ -178,7 +178,7 @@ class CutBatch:
         missing = wanted[..., chosen] - self._codes(block, hidden)[..., chosen]
         return matmul.product(missing.flatten(0, 1), block.decoder[chosen]).view_as(hidden)
 
-    def encoded(self, hidden: Mapping[Point, Tensor]) -> dict[int, Tensor]:
+    def encoded(self, hidden: Mapping[HookPoint, Tensor]) -> dict[int, Tensor]:
         return {block.layer: self._codes(block, hidden[block.site.point]) for block in self._model.targets}
 
     def _codes(self, block: Block, hidden: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Firings:
     def __len__(self) -> int:
         return len(self.table)
 
-    def of(self, features: np.ndarray | list[int]) -> Self:
+    def only(self, features: np.ndarray | list[int]) -> Self:
         return replace(self, table=self.table[np.isin(self.table["feature"], features)])
 
     def spread(self, feature: int) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tempsae.editing.shortcuts import shortcuts
 from tempsae.kernels.sparse_backward import SparseBackward
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 
 
 class Gradients:
@@ -21,13 +21,13 @@ class Gradients:
         self,
         model: LanguageModel,
         tokens: Tensor,
-        sources: Sequence[Point],
-        target: Point,
+        sources: Sequence[HookPoint],
+        target: HookPoint,
         read: np.ndarray | None = None,
         plain: bool = False,
     ) -> None:
         """With `read`, the target may be right only at those places, with the rows laid end to end."""
-        self._edits: dict[Point, Tensor] = {}
+        self._edits: dict[HookPoint, Tensor] = {}
         edits = {point: partial(self._empty_edit, point) for point in sources}
         tracer = model.tracer()
         with ExitStack() as faster:
@@ -39,11 +39,11 @@ class Gradients:
         self._target = seen[target]
         self.activations = {point: hidden.detach() for point, hidden in seen.items()}
 
-    def _empty_edit(self, point: Point, hidden: Tensor) -> Tensor:
+    def _empty_edit(self, point: HookPoint, hidden: Tensor) -> Tensor:
         self._edits[point] = torch.zeros_like(hidden, requires_grad=True)
         return self._edits[point]
 
-    def back_from(self, rows: Tensor, positions: Tensor, directions: Tensor) -> dict[Point, Tensor]:
+    def back_from(self, rows: Tensor, positions: Tensor, directions: Tensor) -> dict[HookPoint, Tensor]:
         """The gradient of the sum of `directions[i] . target[rows[i], positions[i]]`, as [rows, T, d] at each source.
 
         Rows do not affect each other, so one call serves one direction in each.

@@ -164,7 +164,7 @@ class CircuitJob:
             targets = np.unique(drawn.table["feature"])
             if len(targets) and context_worth and not (self._settings.all or self._settings.target):
                 targets = targets[worth.holding_most(context_worth[layer][targets])]
-            found[layer] = drawn.of([feature for feature in targets.tolist() if (layer, feature) not in done])
+            found[layer] = drawn.only([feature for feature in targets.tolist() if (layer, feature) not in done])
         return found
 
     @cached_property
@@ -183,7 +183,7 @@ class CircuitJob:
                 f"{layer}/{rare[0]} fires strongly in {counts[rare[0]]} training documents, and its sources can be "
                 f"weighed only from {self._least}. Leave it out, or train {run.path} on more text."
             )
-        return drawn.of(np.flatnonzero(counts >= self._least))
+        return drawn.only(np.flatnonzero(counts >= self._least))
 
     def _weigh(self, sources: Sequence[Block], target: Block, waiting: Firings) -> None:
         most = -(-len(np.unique(waiting.table["feature"])) // self.ranks.size)

@@ -49,4 +49,4 @@ def pieces(firings: Firings, sources: Sequence[Block], most: int | None = None) 
     size = np.maximum(size, PIECE_BYTES / (most or np.inf))
     order = np.argsort(np.maximum.reduceat(firings.table["turn"], first), kind="stable")
     for chosen in chunked(order, lambda index: size[index], PIECE_BYTES):
-        yield firings.of(features[chosen])
+        yield firings.only(features[chosen])

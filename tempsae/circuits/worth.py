@@ -21,7 +21,7 @@ from torch import Tensor
 from tempsae.base import devices
 from tempsae.circuits.cut import CutBatch, CutModel
 from tempsae.kernels import matmul
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.model.block import Block
 from tempsae.sequences.codes import CodeFiles, Codes
 
@@ -78,7 +78,7 @@ def holding_most(context_worth: np.ndarray) -> np.ndarray:
 
 @torch.enable_grad()
 def _fisher_gradients(
-    model: CutModel, batch: CutBatch, cut: Mapping[Point, Tensor], generator: torch.Generator
+    model: CutModel, batch: CutBatch, cut: Mapping[HookPoint, Tensor], generator: torch.Generator
 ) -> Sequence[Tensor]:
     """[rows, T, d] at each later block.
 

@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.lm.tracing import Tracer, reproduces
 
 Via = Literal["key", "value"]
@@ -25,12 +25,6 @@ OnStates = Callable[[int, Via, Tensor], Tensor]  # a block's [tokens, heads or f
 OnOutputs = Callable[[int, Tensor], Tensor]  # its [tokens, heads x width] outputs
 
 _FACTORS = (2.0, 0.5, 4.0, 0.25)  # which no precision rounds
-
-
-def layers_between(source: Point, target: Point) -> range:
-    """The blocks whose attention is computed after one point and before another."""
-    first = source.layer + (source.order() >= Point(source.layer, "z").order())
-    return range(first, target.layer + (target.hook != "input"))
 
 
 class AttentionTap:
@@ -149,7 +143,7 @@ class AttentionTap:
         def both_passes() -> Tensor:
             for on_states in (lambda layer, via, states: states, scale):
                 with self.editing(layers, on_states, note) as inputs:
-                    tracer.run(tokens, [Point(layers[-1])], inputs=inputs)
+                    tracer.run(tokens, [HookPoint(layers[-1])], inputs=inputs)
             return torch.zeros(1)
 
         if not (layers and reproduces(torch.zeros(1), both_passes)):

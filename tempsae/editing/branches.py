@@ -25,7 +25,7 @@ from torch import Tensor
 from tempsae.base import devices
 from tempsae.editing.shortcuts import shortcuts
 from tempsae.lm.language_model import LanguageModel, padded
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.lm.tracing import Addition, Logits, Pass, reproduces
 
 _ROW = 4  # contexts, at most, in a packed row. Attention's cost grows with its square.
@@ -92,8 +92,8 @@ class Branches:
     def run(
         self,
         pack: Pack,
-        read: Sequence[Point],
-        edits: Mapping[Point, Addition] | None = None,
+        read: Sequence[HookPoint],
+        edits: Mapping[HookPoint, Addition] | None = None,
         logits: Logits = "none",
         wanted: np.ndarray | None = None,
         gradients: bool = False,
@@ -117,7 +117,7 @@ class Branches:
                 pack.tokens, read, edits, logits, inputs=self.inputs(pack), gradients=gradients, after=after
             )
 
-    def head_start(self, pack: Pack, points: Sequence[Point], last: int) -> tuple[int, Tensor] | None:
+    def head_start(self, pack: Pack, points: Sequence[HookPoint], last: int) -> tuple[int, Tensor] | None:
         """The stream before the first of `points`, for a pass that ends at block `last`, or beyond the last one.
 
         No edit has happened there yet, so only the trunks are run, and each branch copies from its own.
@@ -143,7 +143,7 @@ class Branches:
         if tracer.network.device.type != "cpu" or not tracer.repeatable:
             return False
         tokens = torch.from_numpy(np.random.default_rng(0).integers(min(tracer.vocabulary, 9), size=(2, 12)))
-        point, wanted = Point(last), torch.tensor([5, 14, 23])
+        point, wanted = HookPoint(last), torch.tensor([5, 14, 23])
 
         def read() -> Tensor:
             return tracer.run(tokens, [point]).activations[point].flatten(0, 1)[wanted]

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tempsae.editing.states import AtPoint, OfBlock, Places, States
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.lm.tracing import Addition
 
 
@@ -53,8 +53,8 @@ class SetHead:
     value: Tensor  # [positions, the head's width]
 
     @property
-    def point(self) -> Point:
-        return Point(self.layer, "z")
+    def point(self) -> HookPoint:
+        return HookPoint(self.layer, "z")
 
     @property
     def kind(self) -> Hashable:
@@ -113,7 +113,7 @@ Edit = Sequence[Change]
 
 def additions(
     model: LanguageModel, tokens: Tensor, edits: Sequence[Edit], origins: np.ndarray, unedited: np.ndarray
-) -> dict[Point, Addition]:
+) -> dict[HookPoint, Addition]:
     """What a pass over [rows, T] ids adds at each point.
 
     With the rows laid end to end, position p of edit i lies at `origins[i] + p`, and its unedited twin at
@@ -121,7 +121,7 @@ def additions(
     """
     kinds: dict[Hashable, list[tuple[Change, int, int]]] = defaultdict(list)
     for edit, origin, twin in zip(edits, origins.tolist(), unedited.tolist(), strict=True):
-        first = min((change.point for change in edit), key=Point.order, default=None)
+        first = min((change.point for change in edit), key=HookPoint.order, default=None)
         for change in edit:
             kinds[change.kind].append((change, origin, twin if change.point == first else origin))
 

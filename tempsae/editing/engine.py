@@ -26,7 +26,7 @@ from tempsae.editing.readings import Attention, Logit, LogOdds, NextToken, OfOut
 from tempsae.editing.states import Places
 from tempsae.kernels.sparse_backward import SparseBackward
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.lm.tracing import Addition
 from tempsae.sequences.codes import Codes
 
@@ -119,7 +119,7 @@ class Engine:
         edits: Sequence[Edit],
         arms: Sequence[int],
         tap: tuple[Iterable[int], OnStates, OnOutputs],
-        last: Point,
+        last: HookPoint,
         gradients: bool = False,
     ) -> Tensor:
         """One pass, with each fork's edit in these arms, and `tap` handed to `AttentionTap.editing`.
@@ -133,7 +133,7 @@ class Engine:
             done = self.model.tracer().run(pack.tokens, [last], added, inputs=inputs, gradients=gradients, after=after)
         return done.activations[last].flatten(0, 1)
 
-    def _additions(self, pack: Pack, edits: Sequence[Edit], arms: Sequence[int]) -> dict[Point, Addition]:
+    def _additions(self, pack: Pack, edits: Sequence[Edit], arms: Sequence[int]) -> dict[HookPoint, Addition]:
         every = [*edits] * len(arms)
         origins, twins = [pack.origins[:, arm] for arm in arms], [pack.origins[:, 0]] * len(arms)
         for change in self._standing:
@@ -178,7 +178,7 @@ class Engine:
         of_output = [(own, places) for own, places in kinds if isinstance(own[0], OfOutput)]
         layers = [own[0].layer for own, _ in kinds if isinstance(own[0], Attention)]
         points = [own[0].point for own, _ in kinds if hasattr(own[0], "point")]
-        points += [Point(layer, "z") for layer in layers]
+        points += [HookPoint(layer, "z") for layer in layers]
         self.model.tracer(whole=bool(of_output) or any(point.layer > self.model.site.layer for point in points))
         output = _Output(self, of_output) if of_output else None
         weights: dict[int, Tensor] = {}

@@ -19,13 +19,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tempsae.base import devices, progress
-from tempsae.editing.attention import OnOutputs, OnStates, Via, layers_between
+from tempsae.editing.attention import OnOutputs, OnStates, Via
 from tempsae.editing.branches import Fork, Pack
 from tempsae.editing.changes import Edit
 from tempsae.editing.engine import Engine
 from tempsae.graph.edge import Head
 from tempsae.kernels.sparse_backward import SparseBackward
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 
 LEAST_SHARE = 0.05
 MOST_HEADS = 5
@@ -54,9 +54,9 @@ class Case(NamedTuple):
 class Heads:
     """For edits that begin at `source`, and targets at a later point."""
 
-    def __init__(self, engine: Engine, source: Point, target: Point) -> None:
+    def __init__(self, engine: Engine, source: HookPoint, target: HookPoint) -> None:
         self._engine, self._target = engine, target
-        between = layers_between(source, target)
+        between = source.attention_until(target)
         self._counts = engine.attention.heads(between)
         self.why_not = engine.attention.why_not(between)
         if self.why_not:

@@ -23,7 +23,7 @@ from tempsae.editing.branches import Fork, Pack
 from tempsae.editing.changes import Edit, SetHead
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Reading
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 
 MOST_HEADS = 3  # for each value of a reading
 LEAST_SHARE = 0.05
@@ -133,5 +133,5 @@ class Routes:
             return copied(z, {_KEY: _TRUNK, _VALUE: _TRUNK, _QUERY: _EDITED})
 
         edits, tap = [route.edit for route in routes], (self._counts, on_states, on_outputs)
-        self._engine.tapped(pack, edits, [_EDITED, _QUERY], tap, Point(max(self._counts)))
+        self._engine.tapped(pack, edits, [_EDITED, _QUERY], tap, HookPoint(max(self._counts)))
         return found

@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
     features: np.ndarray  # the one to read at the last token, and at each that is written
 
 
-class Written(NamedTuple):
+class Continuation(NamedTuple):
     tokens: np.ndarray  # [arms, draws]
     activations: np.ndarray  # [arms, 1 + draws]
 
@@ -37,7 +37,7 @@ class Writer:
         self._engine, self._model, self._block, self._seed = engine, engine.model, block, seed
         self._noise: Tensor | None = None
 
-    def write(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Written]]:
+    def write(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Continuation]]:
         """Each prompt's index and text. A batch has prompts of one length, in falling order of what they write."""
         order = sorted(range(len(prompts)), key=lambda one: (len(prompts[one].tokens), -len(prompts[one].draws)))
         for length, same in groupby(order, lambda one: len(prompts[one].tokens)):
@@ -47,7 +47,7 @@ class Writer:
                 chosen = waiting[start : start + rows]
                 yield from zip(chosen, self._batch([prompts[one] for one in chosen]), strict=True)
 
-    def _batch(self, prompts: list[Prompt]) -> Iterator[Written]:
+    def _batch(self, prompts: list[Prompt]) -> Iterator[Continuation]:
         """Row `arms * i + a` is arm a of prompt i, so that the prompts that are still writing are the first rows."""
         model, send, point = self._model, self._engine.send, self._block.site.point
         ids, arms = np.stack([prompt.tokens for prompt in prompts]), len(prompts[0].edits)
@@ -75,7 +75,7 @@ class Writer:
                 written[:going, :, step] = token
         model.require_finite(activations := read.cpu().numpy())
         for length, tokens, own in zip(lengths, written.cpu().numpy(), activations, strict=True):
-            yield Written(tokens[:, :length], own[:, : 1 + length])
+            yield Continuation(tokens[:, :length], own[:, : 1 + length])
 
     def _activations(self, hidden: Tensor, token: Tensor, features: Tensor) -> Tensor:
         """[prompts, arms]: 0 at a masked token, and NaN where the model overflowed."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tempsae.base import devices
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.model.block import Block
 
 _CELLS = 1 << 23  # of [tokens, features] at a time
@@ -21,7 +21,7 @@ _CELLS = 1 << 23  # of [tokens, features] at a time
 class AtPoint:
     """A change or a reading at a point of the model. Those of one `kind` are computed together."""
 
-    point: Point
+    point: HookPoint
 
     @property
     def kind(self) -> Hashable:
@@ -35,7 +35,7 @@ class OfBlock:
     block: Block
 
     @property
-    def point(self) -> Point:
+    def point(self) -> HookPoint:
         return self.block.site.point
 
     @property

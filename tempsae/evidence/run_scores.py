@@ -26,7 +26,7 @@ def run_scores(run: Run, device: torch.device, seed: int) -> dict[str, Any]:
     moments = Moments(training, full.n, full.tau, device)
     own = refit(moments, penalty, "own")
     if run.manifest.relations == "joint":
-        past = Relations.of(full.edges.take(full.edges.lag > 0), full.tau, moments.usage, full.order)
+        past = Relations.centred(full.edges.take(full.edges.lag > 0), full.tau, moments.usage, full.order)
     else:  # B was fitted beside M, and would be judged unfairly without it
         past = refit(moments, penalty, "delayed", full.edges)
     del moments

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tempsae.base.errors import InputError
-from tempsae.lm.site import HOOKS, Point, Site
+from tempsae.lm.site import HOOKS, HookPoint, Site
 from tempsae.lm.tracing import Tracer
 
 _ROWS, _LENGTH = 3, 12
@@ -44,7 +44,7 @@ def check_site(tracer: Tracer, site: Site) -> None:
 
 def _check_stream(tracer: Tracer, site: Site, tokens: Tensor, kind: str) -> None:
     if tracer.layout.depth > 1:
-        leaving, entering = tracer.run(tokens, [Point(0, "output"), Point(1, "input")]).activations.values()
+        leaving, entering = tracer.run(tokens, [HookPoint(0, "output"), HookPoint(1, "input")]).activations.values()
         if leaving.shape != entering.shape or _error(leaving, entering) > _rounding(site):
             raise InputError(
                 f"One block's output is not the next one's input in {kind}, so tempsae cannot find its residual "
@@ -55,7 +55,7 @@ def _check_stream(tracer: Tracer, site: Site, tokens: Tensor, kind: str) -> None
 def _check_sublayers(tracer: Tracer, site: Site, tokens: Tensor, kind: str) -> None:
     """The modules that bear the usual names must add up to the block."""
     hooks = ("input", "attention", "middle") if site.hook == "middle" else ("input", "attention", "mlp", "output")
-    *parts, whole = tracer.run(tokens, [Point(site.layer, hook) for hook in hooks]).activations.values()
+    *parts, whole = tracer.run(tokens, [HookPoint(site.layer, hook) for hook in hooks]).activations.values()
     if _error(torch.stack(parts).sum(0), whole) > _rounding(site):
         raise InputError(
             f"tempsae cannot locate the {HOOKS[site.hook]} of {kind}: what its sublayers return does not add up to "

@@ -16,7 +16,7 @@ from tempsae.base.errors import InputError, TempsaeError
 from tempsae.lm import checks, fast_layers, hub
 from tempsae.lm.layout import within
 from tempsae.lm.precision import Deviation, fastest_accurate, outputs
-from tempsae.lm.site import Point, Site
+from tempsae.lm.site import HookPoint, Site
 from tempsae.lm.tracing import Addition, Logits, Pass, Tracer
 from tempsae.sequences.batch import Batch
 from tempsae.settings.model import ModelOptions
@@ -123,7 +123,7 @@ class LanguageModel:
             self.unload()
         self.site = replace(self.site, dtype=dtype, dtype_check=check, dtype_error=error)
 
-    def deviations(self, sample: Sequence[np.ndarray], points: Sequence[Point]) -> list[Deviation]:
+    def deviations(self, sample: Sequence[np.ndarray], points: Sequence[HookPoint]) -> list[Deviation]:
         """How far its dtype is from true float32 weights on these sequences, at each of some points in order."""
         _require_embedded(self._checkpoint.config.get_text_config().vocab_size, padded(sample), self.site)
         try:
@@ -134,7 +134,7 @@ class LanguageModel:
         self.require_finite(torch.cat(exact, 1).numpy())
         return list(map(Deviation.between, outputs(self.tracer(), sample, points), exact))
 
-    def _in_float32(self, sample: Sequence[np.ndarray], points: Sequence[Point]) -> list[Tensor]:
+    def _in_float32(self, sample: Sequence[np.ndarray], points: Sequence[HookPoint]) -> list[Tensor]:
         """16 bits are often chosen because float32 does not fit on the GPU, so the CPU is tried too."""
         self.unload()
         for device in dict.fromkeys([self._runs_on, devices.CPU]):
@@ -147,7 +147,7 @@ class LanguageModel:
                 twin.unload()
         raise NoFloat32(cause)
 
-    def speed_up(self, sample: Sequence[np.ndarray], points: Sequence[Point] = ()) -> None:
+    def speed_up(self, sample: Sequence[np.ndarray], points: Sequence[HookPoint] = ()) -> None:
         """From now on use a GPU's tensor cores, in the fastest precision that is accurate on these sequences.
 
         That is judged at the site, at any other `points`, and at the logits if the whole model is loaded.
@@ -194,8 +194,8 @@ class LanguageModel:
         self,
         tokens: Tensor,
         *,
-        read: Sequence[Point] = (),
-        edits: Mapping[Point, Addition] | None = None,
+        read: Sequence[HookPoint] = (),
+        edits: Mapping[HookPoint, Addition] | None = None,
         logits: Logits = "none",
         cache: Any = None,
     ) -> Pass:
@@ -217,7 +217,7 @@ class LanguageModel:
         return self.run(tokens, read=[self.site.point]).activations[self.site.point]
 
     def read_rows(
-        self, sequences: Sequence[np.ndarray], points: Sequence[Point], batch_size: int | None = None
+        self, sequences: Sequence[np.ndarray], points: Sequence[HookPoint], batch_size: int | None = None
     ) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """For each pass, rows of the sequences laid end to end, and their activations at each point.
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.lm.tracing import Tracer
 
 TOLERANCE = 0.005  # of a vector's distance from the median one, which 19 tokens in 20 must keep within
@@ -50,7 +50,7 @@ class Deviation(NamedTuple):
 
 
 def outputs(
-    tracer: Tracer, sample: Sequence[np.ndarray], points: Sequence[Point], logits: bool = False
+    tracer: Tracer, sample: Sequence[np.ndarray], points: Sequence[HookPoint], logits: bool = False
 ) -> list[Tensor]:
     """For the first tokens of these sequences, their vectors at each point in order, and their log probabilities."""
     most = 512 if logits else 4096  # tokens
@@ -65,7 +65,7 @@ def outputs(
 
 
 def fastest_accurate(
-    tracer: Tracer, sample: Sequence[np.ndarray], points: Sequence[Point], logits: bool, candidates: Sequence[str]
+    tracer: Tracer, sample: Sequence[np.ndarray], points: Sequence[HookPoint], logits: bool, candidates: Sequence[str]
 ) -> str:
     """For a float32 model's products: the first candidate that is, or else float32."""
 

@@ -30,7 +30,7 @@ def sequences_of(text: Text, tokenizer: Any, site: Site, limit: int | None, unit
     elif len(text.sources) == 1 and not text.is_grouped:
         chosen = _first(tokenise(text.documents(), tokenizer, site), limit, unit)
     else:
-        chosen = _Shares(limit, unit, site).of(text, lambda documents: tokenise(documents, tokenizer, site))
+        chosen = _Shares(limit, unit, site).taken_from(text, lambda documents: tokenise(documents, tokenizer, site))
     shortened = 0
     for sequence in chosen:
         shortened += sequence.shortened
@@ -65,7 +65,7 @@ class _Shares:
         self._sizes: Counter[_Portion] = Counter()  # of what has been read
         self._level = limit  # no portion will give more
 
-    def of(self, text: Text, tokenised: Callable[[Iterable[Document]], Iterator[Tokens]]) -> Iterator[Tokens]:
+    def taken_from(self, text: Text, tokenised: Callable[[Iterable[Document]], Iterator[Tokens]]) -> Iterator[Tokens]:
         added = 0
         for number, source in enumerate(text.sources):
             for sequence in tokenised(self._wanted(number, source) if text.is_grouped else source.documents()):

@@ -28,7 +28,7 @@ HOOKS = {
 _IN_STREAM = ("input", "attention", "middle", "mlp", "output")
 
 
-class Point(NamedTuple):
+class HookPoint(NamedTuple):
     """A place in the model: a block, and a key of HOOKS."""
 
     layer: int
@@ -38,14 +38,14 @@ class Point(NamedTuple):
         """For sorting points as the model computes them."""
         return self.layer, list(HOOKS).index(self.hook)
 
-    def attention_until(self, later: "Point") -> range:
+    def attention_until(self, later: "HookPoint") -> range:
         """The blocks whose attention lies between this point and a later one."""
         return range(self.layer + (self.hook != "input"), later.layer + (later.hook != "input"))
 
     @property
-    def stream_before(self) -> "Point":
+    def stream_before(self) -> "HookPoint":
         """The last output of a block that is computed before an edit here. Before the first block, its layer is -1."""
-        return Point(self.layer - (self.hook != "output"))
+        return HookPoint(self.layer - (self.hook != "output"))
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ class Site:
         return list(self.opening or _usual_opening(tokenizer)) if self.bos else []
 
     @property
-    def point(self) -> Point:
-        return Point(self.layer, self.hook)
+    def point(self) -> HookPoint:
+        return HookPoint(self.layer, self.hook)
 
     @property
     def in_stream(self) -> bool:

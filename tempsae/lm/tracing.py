@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tempsae.base import devices
 from tempsae.lm.layout import Layout
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 
 Addition = Callable[[Tensor], Tensor]  # from the activations at a point to what is added to them
 Logits = Literal["none", "last", "all"]
@@ -31,7 +31,7 @@ def reproduces(plain: Tensor, faster: Callable[[], Tensor], tolerance: float = 1
 class Pass(NamedTuple):
     """What one forward pass gave."""
 
-    activations: dict[Point, Tensor]  # each [rows, T, d] in float32, in the order in which the model computed them
+    activations: dict[HookPoint, Tensor]  # each [rows, T, d] in float32, in the order in which the model computed them
     logits: Tensor  # [rows, vocabulary] for "last", [rows, T, vocabulary] for "all", and empty for "none"
     cache: Any
 
@@ -68,8 +68,8 @@ class Tracer:
     def run(
         self,
         tokens: Tensor,
-        read: Sequence[Point] = (),
-        edits: Mapping[Point, Addition] | None = None,
+        read: Sequence[HookPoint] = (),
+        edits: Mapping[HookPoint, Addition] | None = None,
         logits: Logits = "none",
         cache: Any = None,
         inputs: Mapping[str, Any] | None = None,
@@ -84,7 +84,7 @@ class Tracer:
         options: dict[str, Any] = {"use_cache": cache is not None, **(inputs or {})}
         if cache is not None and cache is not True:
             options["past_key_values"] = cache
-        points = sorted({*read, *edits}, key=Point.order)
+        points = sorted({*read, *edits}, key=HookPoint.order)
         if whole and logits != "all" and self._keeps_logits and (tokens.shape[1] == 1 or not points):
             options["logits_to_keep"] = 1  # with which some families drop the other tokens in their later blocks
         seen, outputs = {}, []
@@ -118,16 +118,16 @@ class Tracer:
         Some blocks hand on more than the stream.
         """
         tokens = torch.arange(24).view(2, 12) % min(self.vocabulary, 9)
-        stream = self.run(tokens, [Point(layer)]).activations[Point(layer)]
+        stream = self.run(tokens, [HookPoint(layer)]).activations[HookPoint(layer)]
 
         def end(after: tuple[int, Tensor] | None) -> Tensor:
             if last < self.layout.depth:
-                return self.run(tokens, [Point(last)], after=after).activations[Point(last)]
+                return self.run(tokens, [HookPoint(last)], after=after).activations[HookPoint(last)]
             return self.run(tokens, logits="all", after=after).logits.float()
 
         return reproduces(end(None), lambda: end((layer, stream)))
 
-    def _visit(self, point: Point, change: Addition | None) -> Tensor:
+    def _visit(self, point: HookPoint, change: Addition | None) -> Tensor:
         """Inside a trace, wait for the model to reach the point, and edit it there."""
         module, side = self._locate(*point)
         envoy = self._envoy.get(module)
@@ -148,18 +148,21 @@ class Tracer:
         return hidden - hidden.mean(-1, keepdim=True) if self._centred else hidden
 
 
-def _with_skips(edits: Mapping[Point, Addition]) -> Mapping[Point, Addition]:
+def _with_skips(edits: Mapping[HookPoint, Addition]) -> Mapping[HookPoint, Addition]:
     """The stream's middle is reached on its way into the MLP. What is added there must also go around the MLP."""
 
-    def both(layer: int) -> dict[Point, Addition]:
+    def both(layer: int) -> dict[HookPoint, Addition]:
         added: list[Tensor] = []
-        later = edits.get(Point(layer, "output"), torch.zeros_like)
+        later = edits.get(HookPoint(layer, "output"), torch.zeros_like)
 
         def middle(x: Tensor) -> Tensor:
-            added.append(edits[Point(layer, "middle")](x))
+            added.append(edits[HookPoint(layer, "middle")](x))
             return added[0]
 
-        return {Point(layer, "middle"): middle, Point(layer, "output"): lambda x: added[0] + later(x + added[0])}
+        return {
+            HookPoint(layer, "middle"): middle,
+            HookPoint(layer, "output"): lambda x: added[0] + later(x + added[0]),
+        }
 
     pairs = (both(point.layer) for point in edits if point.hook == "middle")
     return {**edits, **{point: change for pair in pairs for point, change in pair.items()}}

@@ -59,7 +59,7 @@ class Relations:
     sd: np.ndarray
 
     @classmethod
-    def of(
+    def centred(
         cls, edges: Entries, tau: int, usage: "Usage", order: np.ndarray, lag_means: np.ndarray | None = None
     ) -> Self:
         """`lag_means[l, j]` is the mean of source j at lag l; by default its overall mean."""

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tempsae.editing.attention import layers_between
 from tempsae.editing.readings import Activation, LogOdds
 from tempsae.editing.routes import Carried, Route, Routes
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.prompt.records import Contribution, Predicted, SwappedHead
 from tempsae.prompt.state import Place, PromptState
 
 
-def end_of(prompt: PromptState) -> Point:
+def end_of(prompt: PromptState) -> HookPoint:
     """The model's last output."""
-    return Point(prompt.engine.model.tracer(whole=True).layout.depth - 1)
+    return HookPoint(prompt.engine.model.tracer(whole=True).layout.depth - 1)
 
 
 def add_to_words(prompt: PromptState, predictions: Sequence[Predicted], words: LogOdds) -> None:
@@ -30,7 +29,7 @@ def add_to_words(prompt: PromptState, predictions: Sequence[Predicted], words: L
     for layer, block in prompt.blocks.items():
         own = [place for place in firings if place[0] == layer]
         routes = [Route([prompt.removal(firings[place])], words, lost[place]) for place in own]
-        through = Routes(prompt.engine, prompt.tokens, layers_between(block.site.point, end_of(prompt)))
+        through = Routes(prompt.engine, prompt.tokens, block.site.point.attention_until(end_of(prompt)))
         found |= zip(own, through.carrying(routes), strict=True)
     for column, word in enumerate(predictions):
         word.heads = [_shares(found[firing.place][column], effect) for firing, effect in word.sources]
@@ -50,7 +49,7 @@ def add_to_edges(prompt: PromptState, edges: Sequence[Contribution]) -> None:
             )
             for edge in own
         ]
-        between = layers_between(source.site.point, target.site.point)
+        between = source.site.point.attention_until(target.site.point)
         found = Routes(prompt.engine_before(target.site.point), prompt.tokens, between).carrying(routes)
         for edge, (heads,) in zip(own, found, strict=True):
             edge.heads = _shares(heads, edge.contribution)

@@ -12,7 +12,7 @@ from tempsae.base import progress
 from tempsae.base.chunks import chunked
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Activation, LogOdds, Reading
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.prompt.state import Layer, PromptState
 
 _ARMS = 256  # at a time, since each has a row of logits
@@ -68,7 +68,7 @@ class _Targets:
         }
         self._entries = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))]
 
-    def after(self, point: Point) -> list[Layer]:
+    def after(self, point: HookPoint) -> list[Layer]:
         return [layer for layer, block in self._prompt.blocks.items() if block.site.point.order() > point.order()]
 
     def measure(self, engine: Engine, numbers: list[int], layers: list[Layer], words: LogOdds) -> np.ndarray:

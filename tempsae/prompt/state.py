@@ -12,11 +12,11 @@ from tempsae.editing.changes import SetFeature, Shift
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Hidden, NextToken, Reading
 from tempsae.lm.language_model import padded
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.model.block import Block
 from tempsae.prompt.records import Firing, Remainder
 
-EMBEDDING = Point(0, "input")
+EMBEDDING = HookPoint(0, "input")
 
 Layer = int | None  # a block's name in its run, which is None where it is the only one
 Place = tuple[Layer, int, int]  # a block, a position and a feature
@@ -36,7 +36,7 @@ class PromptState:
     def engine(self) -> Engine:
         return self.engine_before(None)
 
-    def engine_before(self, point: Point | None) -> Engine:
+    def engine_before(self, point: HookPoint | None) -> Engine:
         """With the edits that come before a point, or with all. A block's features are read before its own edits."""
         changes = [
             SetFeature(self.blocks[layer], feature, np.array([position]), value)
@@ -49,7 +49,7 @@ class PromptState:
         """The positions of a reading of the prediction."""
         return np.array([len(self.tokens) - 1])
 
-    def read(self, *readings: Reading, before: Point | None = None) -> list[Tensor]:
+    def read(self, *readings: Reading, before: HookPoint | None = None) -> list[Tensor]:
         return [effect.clean for effect in self.engine_before(before).run([Arm(self.tokens, [], readings)])[0]]
 
     @cached_property
@@ -92,7 +92,7 @@ class PromptState:
         errors = [Remainder("error", position, layer) for layer in self.blocks for position in read]
         return [*self.firings, *errors, *(Remainder("embedding", position) for position in range(len(self.tokens)))]
 
-    def point(self, part: Part) -> Point:
+    def point(self, part: Part) -> HookPoint:
         is_embedding = isinstance(part, Remainder) and part.kind == "embedding"
         return EMBEDDING if is_embedding else self.blocks[part.layer].site.point
 

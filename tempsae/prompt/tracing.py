@@ -14,7 +14,6 @@ import numpy as np
 
 from tempsae.base import progress
 from tempsae.base.errors import InputError
-from tempsae.editing.attention import layers_between
 from tempsae.editing.engine import Engine
 from tempsae.features import reading
 from tempsae.lm.language_model import LanguageModel
@@ -58,7 +57,7 @@ def traced(
     else:
         largest = edges.by_relations(prompt, run.relations, options)
 
-    later = layers_between(next(iter(prompt.blocks.values())).site.point, heads.end_of(prompt))
+    later = next(iter(prompt.blocks.values())).site.point.attention_until(heads.end_of(prompt))
     trace = Trace(
         text=text,
         tokens=tokens,

@@ -25,7 +25,7 @@ from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.not_finite import located
 from tempsae.lm.sequences import Tokens
 from tempsae.lm.sharing import sequences_of
-from tempsae.lm.site import Point, Site
+from tempsae.lm.site import HookPoint, Site
 from tempsae.sequences.batch import Batch
 from tempsae.settings.text import GroupedTextOptions
 from tempsae.store import masked
@@ -105,7 +105,7 @@ class Extraction:
         with located(self.model, self.head):
             return self.model.outlier_cutoff([sequence.ids for sequence in self.head])
 
-    def speed_up(self, points: Sequence[Point] = (), stored: Site | None = None) -> None:
+    def speed_up(self, points: Sequence[HookPoint] = (), stored: Site | None = None) -> None:
         """A store that was begun goes on in its own precision, or in float32."""
         if stored:
             self.model.precisions = tuple(one for one in self.model.precisions if one == stored.precision)

@@ -10,7 +10,7 @@ from tempsae.attribution.task import PairRow, counterparts, prepare, with_partne
 from tempsae.base import devices
 from tempsae.editing.engine import Engine
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point, Wanted, resolve
+from tempsae.lm.site import HookPoint, Wanted, resolve
 from tempsae.text.pairs import MinimalPair
 from tests import tiny
 
@@ -40,7 +40,7 @@ def lost(swaps, point):
 def test_margins_are_the_models_and_attributions_add_up_to_the_gap(tmp_path, monkeypatch, family):
     network = tiny.scrambled(tiny.network(family, initializer_range=0.1))
     site, tokenizer = resolve(Wanted(str(tiny.save_network(tmp_path, network)), 1), 32, "float32", False)
-    model, points = LanguageModel(site, devices.CPU), [EMBEDDING, Point(1), Point(2, "z")]
+    model, points = LanguageModel(site, devices.CPU), [EMBEDDING, HookPoint(1), HookPoint(2, "z")]
     for answers in [(" runs", " over"), (" runs over hill", " ad hoc")]:
         given = pairs(answers)
         rows = prepare(given, tokenizer, site).rows
@@ -53,7 +53,9 @@ def test_margins_are_the_models_and_attributions_add_up_to_the_gap(tmp_path, mon
         gap = (swaps.margin - swaps.corrupt_margin).numpy()
         for point in points[:2]:
             np.testing.assert_allclose(lost(swaps, point), gap, atol=1e-4)
-        attributed = (swaps.slopes(Point(1), [Point(1)])[Point(1)] * swaps.difference(Point(1))).sum((1, 2))
+        attributed = (swaps.slopes(HookPoint(1), [HookPoint(1)])[HookPoint(1)] * swaps.difference(HookPoint(1))).sum(
+            (1, 2)
+        )
         np.testing.assert_allclose(attributed, gap, atol=0.05 * abs(gap).max())
         resumed = lost(swaps, points[2])
         with monkeypatch.context() as patched:

@@ -31,7 +31,7 @@ def test_with_no_effect_the_error_rate_holds(mode, rate, documents):
 def test_the_arithmetic_matches_scipy():
     generator = np.random.default_rng(0)
     one, other = generator.normal([[0.5], [0]], size=(2, 30))
-    contrast, plain = Contrast.of(one, other), stats.ttest_rel(one, other)
+    contrast, plain = Contrast.between(one, other), stats.ttest_rel(one, other)
     assert (contrast.p_value(1), contrast.p_value(-1)) == pytest.approx((plain.pvalue, 1))
     assert contrast.interval(0.05) == pytest.approx(tuple(plain.confidence_interval()))
     assert contrast.p_value(1, 0.1) == pytest.approx(stats.ttest_rel(one - 0.1, other).pvalue)

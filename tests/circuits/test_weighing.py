@@ -140,7 +140,7 @@ def test_a_targets_firings_do_not_depend_on_the_other_targets_and_avoid_repeats(
     whole = codes(np.random.default_rng(0).random((2000, 6)), 10)
     pieces = list(replace(whole, repeated=whole.position > 4).pieces(300))
     among_all, alone = (firings.draw(pieces, np.ones(6), features, 32, 0) for features in (np.arange(6), [4]))
-    assert len(alone) == 32 and (among_all.of([4]).table == alone.table).all()
+    assert len(alone) == 32 and (among_all.only([4]).table == alone.table).all()
     assert set(among_all.table["position"]) == {1, 2, 3, 4}
 
 
@@ -150,7 +150,7 @@ def test_a_test_takes_further_firings_only_where_documents_are_few():
     assert len(np.unique(few.table[["feature", "document"]])) == len(few) == 30
     assert len(np.unique(many.table[["feature", "start", "position"]])) == len(many) > 200
     assert np.unique(many.table[["feature", "document"]], return_counts=True)[1].max() == 4
-    assert (firings.draw_repeatedly(text, np.ones(3), [1], 500, 0).table == many.of([1]).table).all()
+    assert (firings.draw_repeatedly(text, np.ones(3), [1], 500, 0).table == many.only([1]).table).all()
 
 
 def test_pieces_hold_every_firing_once_within_their_memory(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 
 from tempsae.editing.branches import Branches, Fork
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point, Wanted, resolve
+from tempsae.lm.site import HookPoint, Wanted, resolve
 from tests import tiny
 
 CONTEXT, ARMS = 24, 2
@@ -20,7 +20,7 @@ FAMILIES = [
 ]
 
 
-@pytest.mark.parametrize("edited_at", [Point(0, "input"), Point(0)])
+@pytest.mark.parametrize("edited_at", [HookPoint(0, "input"), HookPoint(0)])
 @pytest.mark.parametrize(("family", "changes", "packs"), FAMILIES)
 def test_each_arm_is_a_pass_over_its_whole_text(tmp_path, family, changes, packs, edited_at):
     folder = tiny.save_network(tmp_path, tiny.network(family, initializer_range=0.2, **changes))

@@ -10,7 +10,7 @@ from tempsae.editing.changes import Lower, SetFeature, SetHead, Shift
 from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import Activation, AllActivations, Attention, Hidden, Logit, NextToken
 from tempsae.lm.language_model import NotFinite
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tests import tiny
 from tests.circuits.test_weighing import block
 from tests.lm import families
@@ -66,8 +66,8 @@ def test_each_reading_of_an_edit_is_that_of_plain_hooks(tmp_path, family):
         edited = plain()
 
     edit = [SetFeature(early, 3, np.array([4, 5]), 2.0), SetHead(1, 1, np.array([6]), head)]
-    edit.append(Shift(Point(1), np.array([7]), push))
-    readings = [Activation(late, 1, READ), AllActivations(late, READ), Hidden(Point(2), READ), Attention(3, READ)]
+    edit.append(Shift(HookPoint(1), np.array([7]), push))
+    readings = [Activation(late, 1, READ), AllActivations(late, READ), Hidden(HookPoint(2), READ), Attention(3, READ)]
     readings += [NextToken(READ), Logit(np.array([5, 6, 7]), READ)]
     arms = [Arm(SEQUENCE[::-1].copy(), edit[:1], readings), Arm(SEQUENCE, edit, readings), Arm(SEQUENCE, [], readings)]
     _, found, unedited = Engine(model).run(arms)
@@ -80,7 +80,7 @@ def test_each_reading_of_an_edit_is_that_of_plain_hooks(tmp_path, family):
 
 def test_an_edit_that_overflows_is_refused(tiny_model):
     model = families.opened(tiny_model, layer=2)
-    edit = [Shift(Point(0), np.array([2]), torch.full((1, 32), torch.inf))]
+    edit = [Shift(HookPoint(0), np.array([2]), torch.full((1, 32), torch.inf))]
     with pytest.raises(NotFinite):
         Engine(model).run([Arm(SEQUENCE, edit, [Activation(block(model, 2), 0, READ)])])
 
@@ -88,10 +88,10 @@ def test_an_edit_that_overflows_is_refused(tiny_model):
 @pytest.mark.parametrize("batch_size", [1, 512])
 def test_a_control_is_as_long_as_the_edit_that_it_follows_at_every_point(tiny_model, batch_size):
     """After its first change the edit has little left to remove, where the control's own stream has all of it."""
-    axes, at, points = torch.eye(32), np.array([4]), [Point(1, "input"), Point(2, "input")]
+    axes, at, points = torch.eye(32), np.array([4]), [HookPoint(1, "input"), HookPoint(2, "input")]
     edit = [Lower(point, at, axes[:1], -axes[0]) for point in points]
     control = [replace(change, control=(change, axes[1])) for change in edit]
-    readings = [Hidden(point, at) for point in (Point(0), points[0], Point(1), points[1])]
+    readings = [Hidden(point, at) for point in (HookPoint(0), points[0], HookPoint(1), points[1])]
     engine = Engine(families.opened(tiny_model, layer=2), batch_size)
     arms = engine.run([Arm(SEQUENCE, own, readings) for own in (edit, control)], together=2)
     added = [torch.cat([own[1].edited - own[0].edited, own[3].edited - own[2].edited]) for own in arms]
@@ -102,4 +102,4 @@ def test_a_control_is_as_long_as_the_edit_that_it_follows_at_every_point(tiny_mo
 @pytest.mark.parametrize("position", [-1, len(SEQUENCE)])
 def test_a_position_outside_the_sequence_is_refused(position):
     with pytest.raises(ValueError, match="positions from 0 to 11"):
-        _ = Arm(SEQUENCE, [], [Hidden(Point(0), np.array([position]))]).fork
+        _ = Arm(SEQUENCE, [], [Hidden(HookPoint(0), np.array([position]))]).fork

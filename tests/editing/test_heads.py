@@ -9,7 +9,7 @@ from tempsae.editing import heads
 from tempsae.editing.changes import Shift
 from tempsae.editing.engine import Engine
 from tempsae.editing.heads import Case
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tests import tiny
 from tests.lm import families
 
@@ -20,7 +20,7 @@ PUSHES, SLOPES = 0.2 * torch.randn(2, 2, 32, generator=torch.Generator().manual_
 def cases(size=1.0):
     """Two edges in one sequence, so that they share a trunk."""
     shifts = [
-        Shift(Point(0), np.array([source]), size * push[None]) for source, push in zip(SOURCES, PUSHES, strict=True)
+        Shift(HookPoint(0), np.array([source]), size * push[None]) for source, push in zip(SOURCES, PUSHES, strict=True)
     ]
     return [Case(edge, SEQUENCE, [shift], np.array([TARGET])) for edge, shift in enumerate(shifts)]
 
@@ -31,12 +31,12 @@ def edit(trials, origins, size=1.0):
         pushed.flatten(0, 1)[origins + np.take(SOURCES, trials)] = size * PUSHES[trials]
         return pushed
 
-    return {Point(0): change}
+    return {HookPoint(0): change}
 
 
 def heads_of(folder, network):
     model = families.opened(tiny.save_network(folder, network), 2)
-    return heads.Heads(Engine(model, 512), Point(0), Point(2)).carrying(cases(), SLOPES)
+    return heads.Heads(Engine(model, 512), HookPoint(0), HookPoint(2)).carrying(cases(), SLOPES)
 
 
 @torch.no_grad()
@@ -81,7 +81,7 @@ def test_the_heads_of_one_layer_add_up_to_a_small_edit(tmp_path, monkeypatch, fa
     monkeypatch.setattr(heads, "MOST_HEADS", 100)
     spread = {"init_std" if family == "opt" else "initializer_range": 0.2}
     model = families.opened(tiny.save_network(tmp_path, families.network(family, **spread)), 1)
-    point = Point(1)
+    point = HookPoint(1)
 
     # Each target is read along what the edit does to it. A random direction can leave almost no effect to share out.
     tokens, origins = torch.from_numpy(SEQUENCE).long().repeat(2, 1), np.array([0, len(SEQUENCE)])
@@ -89,7 +89,7 @@ def test_the_heads_of_one_layer_add_up_to_a_small_edit(tmp_path, monkeypatch, fa
     edited = model.tracer().run(tokens, [point], edit([0, 1], origins, 0.01)).activations[point]
     slopes = (clean - edited)[:, TARGET]
 
-    for found in heads.Heads(Engine(model, 512), Point(0), point).carrying(cases(0.01), slopes):
+    for found in heads.Heads(Engine(model, 512), HookPoint(0), point).carrying(cases(0.01), slopes):
         assert sum(head.share for head in found) == pytest.approx(1, abs=0.03)
         assert found[0].swapped_share == pytest.approx(found[0].share, rel=0.03)
         assert {head.via for head in found if head.share} == {"key", "value"}
@@ -116,7 +116,7 @@ def test_a_head_that_reads_an_earlier_blocks_keys_and_values_is_really_swapped(t
     for block in network.model.layers[:3]:
         block.self_attn.o_proj.weight.data.zero_()
     model = families.opened(tiny.save_network(tmp_path, network), 3)
-    for top, *_ in heads.Heads(Engine(model, 512), Point(0), Point(3)).carrying(cases(0.01), SLOPES):
+    for top, *_ in heads.Heads(Engine(model, 512), HookPoint(0), HookPoint(3)).carrying(cases(0.01), SLOPES):
         assert top.layer == 3 and top.swapped_share == pytest.approx(top.share, rel=0.05)
 
 

@@ -12,7 +12,7 @@ from tempsae.editing.engine import Arm, Engine
 from tempsae.editing.readings import LogOdds
 from tempsae.editing.routes import Route, Routes
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point, Wanted, resolve
+from tempsae.lm.site import HookPoint, Wanted, resolve
 from tests import tiny
 
 TOKENS, WORD = np.arange(30, 37), 40
@@ -45,7 +45,7 @@ def test_a_head_loses_what_it_does_under_plain_hooks(tmp_path, family, attention
     engine, reading = Engine(LanguageModel(site, devices.CPU)), LogOdds((WORD, 41), np.array([len(TOKENS) - 1]))
     shifts = torch.zeros(2, len(TOKENS), site.width)
     shifts[0, 2], shifts[1, -1] = 3 * torch.randn(2, site.width, generator=torch.Generator().manual_seed(0))
-    edits = [[Shift(Point(0), np.array([at]), own[at, None])] for at, own in zip((2, 6), shifts, strict=True)]
+    edits = [[Shift(HookPoint(0), np.array([at]), own[at, None])] for at, own in zip((2, 6), shifts, strict=True)]
     lost = [
         (one.clean - one.edited)[0].numpy() for (one,) in engine.run([Arm(TOKENS, one, [reading]) for one in edits])
     ]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tempsae.editing.branches import Branches, Fork
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tests import tiny
 from tests.lm import families
 
@@ -22,7 +22,7 @@ def test_the_wanted_tokens_come_out_the_same_for_less_work(tmp_path, family, sha
     (pack,) = branches.packs([Fork(sequence, 20, 24), Fork(sequence, 25, 30)], 2)
     wanted, nudge = pack.origins + np.array([[23], [27]]), torch.zeros(*pack.tokens.shape, 32)
     nudge.view(-1, 32)[pack.origins[:, 1] + [20, 25]] = torch.randn(2, 32)
-    edits, site, found, work = {Point(0, "input"): lambda _: nudge}, model.site.point, [], []
+    edits, site, found, work = {HookPoint(0, "input"): lambda _: nudge}, model.site.point, [], []
     branches.can_cut_short(2)
     for places in (None, wanted):
         with FlopCounterMode(display=False) as counter:

@@ -13,7 +13,7 @@ from tempsae.artifacts import capacity
 from tempsae.base.devices import CPU
 from tempsae.lm import hub
 from tempsae.lm.language_model import LanguageModel
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tempsae.runs.folder import Run
 from tests import tiny
 from tests.lm import families
@@ -135,7 +135,7 @@ def test_an_early_block_of_a_deep_model_needs_a_small_part_of_its_memory(tmp_pat
         assert model.network.num_parameters() < whole / 6
         with pytest.raises(InputError, match=r"of memory.*bfloat16.*checked against.*--allow dtype"):
             model.run(TOKENS, logits="last")
-    late = model.run(TOKENS, read=[Point(30)]).activations[Point(30)]
+    late = model.run(TOKENS, read=[HookPoint(30)]).activations[HookPoint(30)]
     torch.testing.assert_close(late, hooked(network, "model.layers.30"))
 
 

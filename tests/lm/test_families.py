@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tempsae import InputError
-from tempsae.lm.site import Point
+from tempsae.lm.site import HookPoint
 from tests import tiny
 from tests.lm import families
 from tests.lm.families import TOKENS, hooked, opened
@@ -86,5 +86,5 @@ def test_a_routed_model_in_bfloat16_passes_the_checks(tmp_path):
     network = families.network("mixtral")
     model = opened(tiny.save_network(tmp_path, network), hook="mlp", dtype="bfloat16")
     model.require_cache()
-    found = model.run(TOKENS, read=[Point(1)]).activations[Point(1)]
+    found = model.run(TOKENS, read=[HookPoint(1)]).activations[HookPoint(1)]
     assert (found - hooked(network, "model.layers.1")).norm() < 0.05 * found.norm()

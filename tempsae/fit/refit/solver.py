@@ -96,7 +96,7 @@ def refit(
     sets = sets.take((sets.weight != 0) & ~unsolved[sets.target])
     columns = (sets.column % moments.n, sets.target, sets.column // moments.n, sets.weight)
     edges = Entries(*(column.cpu().numpy() for column in columns))
-    return Relations.of(edges, moments.tau, moments.usage, moments.usage.order(), moments.lag_means.cpu().numpy())
+    return Relations.centred(edges, moments.tau, moments.usage, moments.usage.order(), moments.lag_means.cpu().numpy())
 
 
 class _Problem:

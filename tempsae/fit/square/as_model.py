@@ -33,7 +33,7 @@ def dictionary_of(fit: SquareFit) -> Dictionary:
 def relations_of(fit: SquareFit, usage: Usage) -> Relations:
     lengths = fit.mixing.norm(dim=0)
     matrices = torch.cat([fit.instantaneous[None], fit.lagged]) * lengths[:, None] / lengths
-    return Relations.of(
+    return Relations.centred(
         Entries.of_dense(matrices.numpy()), len(fit.lagged), usage, np.argsort(fit.order.long().numpy())
     )
 
