@@ -88,7 +88,7 @@ def _by_adam(job: TrainingJob) -> _Fitted:
     facts = {"plan": chosen, "steps": plan.steps, "tokens": plan.tokens, "tokens_per_second": rate}
     if settings.refit:
         return _Fitted(model.dictionary(), facts, None, resumed)
-    own = partial(Relations.of, model.edges(), plan.tau, order=model.order.cpu().numpy())
+    own = partial(Relations.centred, model.edges(), plan.tau, order=model.order.cpu().numpy())
     return _Fitted(model.dictionary(), facts | {"relations": "joint"}, own, resumed)
 
 
