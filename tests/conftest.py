@@ -32,7 +32,7 @@ def cpu_unless_named():
         yield
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def quick_collections():
     """Each command ends by collecting garbage. This spares that a walk over all that the libraries hold."""
     gc.freeze()

@@ -40,8 +40,6 @@ from tests.fit.test_square import planted
 STAND_IN = "TEMPSAE_STAND_IN" in os.environ
 SMALL = {"latents": 32, "topk": 4, "tau": 8, "tokens": "40k"}
 
-pytestmark = pytest.mark.usefixtures("quick_collections")
-
 
 @pytest.mark.skipif(STAND_IN, reason="this is the run that it starts")
 def test_these_pass_on_a_stand_in_device():

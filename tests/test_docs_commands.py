@@ -129,7 +129,7 @@ def workplace(tmp_path_factory):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if lines(page) and page.name not in TUTORIALS], ids=lambda page: page.name
 )
-def test_every_command_runs(page, workplace, tmp_path, monkeypatch, capsys, quick_collections):
+def test_every_command_runs(page, workplace, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(workplace, tmp_path / "work"))
     names = {"RUN": "quickstart/run", "CIRCUIT": "circuit/run", "EDGE": "1/2:3/4", "SLURM_ARRAY_TASK_ID": 0}
     with serving(lambda data: "yes") as server:

@@ -22,7 +22,7 @@ def frame(edges: Sequence[Any]) -> pd.DataFrame:
 def of_rows(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=columns.header(rows))
     masks = [name for name in table if pd.api.types.infer_dtype(table[name]) == "boolean"]
-    return table.astype(dict.fromkeys(masks, "boolean"))  # so that one with gaps can still choose rows
+    return table.astype(dict.fromkeys(masks, "boolean")).copy()  # so that one with gaps can still choose rows
 
 
 def grid_frame(points: Sequence[tuple[dict[str, Any], Sequence[Edge]]]) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import torch
 from tempsae.attribution.swapping import Swaps
 from tempsae.attribution.task import prepare
 from tempsae.base import devices
+from tempsae.editing.engine import Engine
 from tempsae.lm.language_model import LanguageModel
 from tempsae.lm.site import Wanted, resolve
 from tempsae.text.pairs import read_pairs
@@ -53,7 +54,7 @@ def model(tmp_path_factory):
 def gaps(model, path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     task = prepare(read_pairs(str(path)), model.tokenizer, model.site)
-    swaps = Swaps(model, task.rows)
+    swaps = Swaps(Engine(model), task.rows)
     return np.bincount([row.pair for row in task.rows], swaps.margin - swaps.corrupt_margin)
 
 

@@ -102,7 +102,7 @@ def test_version(capfd):
     ("typed", "offered"),
     [
         ("agg", "aggregate"),
-        ("train --no", "--no-refit"),
+        ("train --no-r", "--no-refit"),
         ("run qui", "quickstart"),
         ("train --solver i", "ica"),
     ],

@@ -106,7 +106,6 @@ def position(example, span):
     return len(example.text[: span[1]].split()) - 1
 
 
-@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "family",

@@ -22,8 +22,6 @@ from tempsae.settings.model import ModelOptions
 from tests import tiny
 from tests.lm.families import TOKENS, hooked
 
-pytestmark = pytest.mark.usefixtures("quick_collections")
-
 
 @pytest.fixture
 def offered(monkeypatch):
