@@ -136,7 +136,8 @@ function drawHeader() {
   fill(byId("about"), literal(aboutRun().filter(Boolean).join(" · ")));
   const judged = selection.edges.filter((edge) => isDelayed(edge) && edge.supported != null);
   const figures = [
-    DATA.context?.explained != null && ["of the gain from context explained", share(DATA.context.explained)],
+    DATA.context?.explained != null && ["of context's gain: targets", share(DATA.context.explained)],
+    selection.listed && ["listed edges", share(selection.listed.listed_edges)],
     CIRCUIT && ["edges listed", outOf(selection.edges.length, DATA.entries)],
     !CIRCUIT && DATA.quality.explained_variance != null && ["variance explained", percent(DATA.quality.explained_variance)],
     selection.eval && ["R² of B, refitted without M", fixed(selection.eval.r2)],

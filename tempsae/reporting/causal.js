@@ -68,7 +68,7 @@ function editedPassages(mode, { before, after }) {
 function testResult(edge, mode, test) {
   const { tone, words } = VERDICTS[test.verdict];
   const p = test.p_value != null && test.effect != null && (test.p_value < 0.001 ? ", corrected p < 0.001" : `, corrected p = ${brief(test.p_value)}`);
-  const other = test.beats_other_feature != null && `It ${test.beats_other_feature ? "beats" : "is not shown to beat"} another feature of the same token.`;
+  const other = test.beats_other_feature != null && `It ${test.beats_other_feature ? "beats" : "is not shown to beat"} another feature of the same token, which a pass does not need.`;
   return html(
     "div.test",
     { "data-mode": mode },

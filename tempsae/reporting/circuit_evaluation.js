@@ -8,7 +8,7 @@ function median(values) {
 function contextInWords({ gain, explained, listed_targets, listed_edges, reason }) {
   if (explained == null) return `There is no figure for how much of the model's use of context this explains: ${(reason ?? "it was not measured").replace(/\.$/, "")}.`;
   return [
-    `Between these blocks, distant context improves the model's predictions by ${number(gain)} nats a token. `,
+    `In these blocks, attending 2 or more tokens back improves predictions by ${number(gain)} nats a token. `,
     html("b", `The circuit's target features account for ${share(explained)} of that`),
     explained <= 1 ? `, and ${share(1 - Math.max(0, explained))} is left unexplained.` : ".",
     listed_targets != null && ` The listed edges' targets account for ${share(listed_targets)}.`,
@@ -70,7 +70,7 @@ function contextCard(context) {
   return card(
     "How much it explains",
     context.reason && html("p.notice", sentence(context.reason)),
-    aside(`On ${counted(context.documents, "held-out document")}. Attention to distant tokens is cut between the blocks. Chosen features then get their true values back, and their share is the part of the loss that this repairs.`),
+    aside(`On a sample from ${counted(context.documents, "held-out document")}. Attention to 2 or more tokens back is cut between the blocks. Chosen features then get their true values back, and their share is the part of the loss that this repairs.`),
     contextChart(context),
     facts([
       context.gain != null && ["Gain from context", [`${number(context.gain)} nats a token`, range], "How much the cut raises the model's loss."],

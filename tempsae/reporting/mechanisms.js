@@ -30,7 +30,7 @@ function mechanism(test) {
   const heads = test.verdict === "pass" && test.heads?.map((head) => html("li", headButton(head), html("span", portion(head.share), check(head))));
   const raised = test.predicts?.length > 0 && tokenChips(test.predicts.map((token) => [token]), "");
   return [
-    heads?.length > 0 && part("Carried by", html("ul.neighbours", heads), howToRead(["Head", TERMS.head], ["Its part", HEADS_PART])),
+    heads?.length > 0 && part("Carried by", html("ul.neighbours", heads), html("p.quiet.small", "Parts overlap, so they may add up to over 100%."), howToRead(["Head", TERMS.head], ["Its part", HEADS_PART])),
     test.verdict === "pass" && test.why_no_heads && html("p.quiet.small", literal(sentence(test.why_no_heads))),
     test.prediction_kl != null &&
       part("The prediction, by every path", html("p.small", `Without the source, the next token's distribution moves by ${number(test.prediction_kl)} nats.`, raised && " The source raises:"), raised),

@@ -72,10 +72,11 @@ function story(members) {
   const [head] = headsOf(edge);
   const words = raisedBy(edge);
   const worth = summed(members, "worth");
+  const measured = summed(members, "through_kl");
   const verdict = VERDICTS[ownVerdict(edge)];
   const notes = [
-    members.length > 1 && `${counted(members.length, "edge")} like this: ${familyTests(members)}`,
-    worth != null && `worth ${millinats(worth)} millinats a token`,
+    members.length > 1 && `first of ${counted(members.length, "edge")} with a like head and effect: ${familyTests(members)}`,
+    worth != null && `predicted worth ${millinats(worth)} millinats a token${measured == null ? "" : `, measured ${millinats(measured)}`}`,
     !verdict && !isOfM(edge) && DATA.site && members.length === 1 && "not tested",
   ].filter(Boolean);
   const chain = [
