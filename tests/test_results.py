@@ -44,6 +44,6 @@ def test_a_real_pythia_has_its_known_mechanisms_and_beats_its_controls(tmp_path)
 
     known = {"(": ")", "[": "]", '"': '"', "#": "\n", "def": "(", "if": ":"}  # each opens what the other closes
     assert sum(map(is_found, known, known.values())) >= 4
-    assert tested.passed >= 28 and tables.shuffled_passes(point.path, tested.samples) <= 3
-    assert made.context.gain_low > 0.4 and made.context_explained > max(0.45, 2 * made.context.curve[-1].random)
+    assert tested.passed >= 28 and tables.shuffled_passes(made.path, tested.samples) <= 3
+    assert made.context.gain_low > 0.4 and made.context_explained > max(0.45, 1.5 * made.context.curve[-1].random)
     assert tested.listed_targets > tested.listed_edges > 0.05

@@ -52,10 +52,10 @@ class RecipeRuns(Subjects):
 
     def circuit(self, random: bool = False) -> tuple[Path, int]:
         point = self._recipe("circuit", random, SEED)
-        return point.path, point.steps["intervene"].samples
+        return point.steps["circuit"].path, point.steps["intervene"].samples
 
     def run(self, random: bool = False, seed: int = SEED) -> Path:
-        return self._recipe("quickstart", random, seed).path
+        return self._recipe("quickstart", random, seed).steps["aggregate"].path
 
     def for_outside_check(self) -> Path:
         return self.run()

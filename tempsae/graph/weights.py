@@ -22,7 +22,7 @@ Pairs = Sequence[tuple[int, int]]  # of a source and a target
 
 _UNBOUNDED = (
     "The response of the fitted B and M to an impulse grows without bound, so no edge has a total effect, and "
-    "`compare` judges by direct weights."
+    "`compare` judges by direct weights. The ranking and the tests do not use total effects."
 )
 
 

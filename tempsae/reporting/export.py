@@ -43,7 +43,8 @@ def write_edges(graph: Graph, selection: str | None, out: Path, form: str, top: 
 
         contents = table_and_figure(edges, top)
     elif form == "latex":
-        contents = [latex.tables(edges, graph.run.direction)]
+        options = chosen.options if (chosen := graph.selection(selection)) else {}
+        contents = [latex.tables(edges, graph.run.direction, options.get("group"), options.get("against_group"))]
     else:
         contents = [(edge_files.as_csv if form == "csv" else edge_files.as_graphml)(edges, graph)]
     for path, content in zip(own, contents, strict=True):

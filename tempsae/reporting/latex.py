@@ -94,7 +94,7 @@ def _character(character: str) -> str:
     return f"\\codepoint{{{ord(character):04X}}}{{{character}}}"
 
 
-def tables(edges: Sequence[Edge], direction: str) -> bytes:
+def tables(edges: Sequence[Edge], direction: str, group: str | None = None, against: str | None = None) -> bytes:
     """One table of delayed edges and one of instantaneous edges, each continued as often as it needs."""
     key = "In each context the source is in bold and the target is underlined."
     if any(edge.weight < 0 for edge in edges):
@@ -102,9 +102,11 @@ def tables(edges: Sequence[Edge], direction: str) -> bytes:
     found = {edge.finding for edge in edges if edge.lag}
     for finding in (CARRIED, WRITTEN, OF_THE_TEXT):
         key += f" \\emph{{{finding.capitalize()}}}: {FINDINGS[finding]}" if finding in found else ""
+    scope = f" in {escaped(group)} text" if group else ""
+    scope += f" against {escaped(against)} text" if against else ""
     captions = {
-        "delayed": f"Time-delayed relations, with their lags in tokens. {key}",
-        "instantaneous": f"Instantaneous relations. {escaped(direction)}",
+        "delayed": f"Time-delayed relations{scope}, with their lags in tokens. {key}",
+        "instantaneous": f"Instantaneous relations{scope}. {escaped(direction)}",
     }
     floats = []
     for kind, caption in captions.items():

@@ -108,6 +108,12 @@ def test_a_relation_of_one_group_sets_it_apart(grouped, rank):
             tempsae.aggregate(run, rank=rank, group=group)
 
 
+def test_a_latex_table_names_the_group_of_its_edges(grouped, tmp_path):
+    tempsae.aggregate(grouped[1], rank="standardised", group="a", against_group="b", name="table")
+    table = tempsae.export(grouped[1], name="table", format="latex", out=tmp_path).path
+    assert "Time-delayed relations in a text against b text" in table.read_text()
+
+
 def test_eval_doubts_a_contrast_that_held_out_text_does_not_show(grouped, monkeypatch):
     run = Run(grouped[1])
     tempsae.aggregate(run.path, rank="general", group="a", against_group="b", name="contrast")
