@@ -70,9 +70,8 @@ class Ablation(Method):
     def _between_two_blocks(self, links: list[Link], drawn: Firings) -> list[Estimate]:
         each = [self._trials(link, drawn.only([link.target])) for link in links]
         arms = [arm for own in each for trial in own for arm in trial.arms]
-        source_arm, control, other = np.reshape(self.engine.values(arms, "Running the trials"), (-1, 3, 2)).swapaxes(
-            0, 1
-        )
+        values = np.reshape(self.engine.values(arms, "Running the trials"), (-1, 3, 2))
+        source_arm, control, other = values.swapaxes(0, 1)
         by_arm = iter(np.c_[source_arm, control[:, EDITED], other[:, EDITED]])
         tried = [[(trial, next(by_arm)) for trial in own] for own in each]
 

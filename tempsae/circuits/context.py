@@ -34,7 +34,8 @@ Feature = tuple[int, int]  # a block, and an id there
 
 def explained(model: CutModel, text: Codes, targets: list[Feature], live: list[Feature], seed: int) -> ContextFigures:
     """`targets` are the weighed ones, those that depend most on context first."""
-    documents = len(np.unique(text.document))
+    present = np.unique(text.document)
+    documents = len(present)
     if documents < LEAST_DOCUMENTS:
         reason = (
             f"not enough evidence: {documents} held-out documents, where {LEAST_DOCUMENTS} are needed. {_MORE_TEXT}"
@@ -52,7 +53,7 @@ def explained(model: CutModel, text: Codes, targets: list[Feature], live: list[F
     for batch in model.batches(text, "Measuring the gain from context"):
         for name, by_row in _measured(model, batch, chosen, generator.random()).items():
             np.add.at(sums[name], batch.documents, by_row)
-    sums = {name: own[np.unique(text.document)] for name, own in sums.items()}
+    sums = {name: own[present] for name, own in sums.items()}
 
     gain, tokens = sums["gain"], sums["tokens"]
     found = ContextFigures(documents=documents, tokens=int(tokens.sum()))
