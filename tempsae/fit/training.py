@@ -17,6 +17,7 @@ from tempsae.fit.joint.loop import run_stage1
 from tempsae.fit.joint.trainer import Trainer
 from tempsae.fit.refit.moments import Moments
 from tempsae.fit.refit.solver import default_penalty, refit
+from tempsae.fit.refit.stability import stabilised
 from tempsae.kernels import shortlist, topk
 from tempsae.lm import vocabulary
 from tempsae.model.dictionary import Dictionary
@@ -165,7 +166,8 @@ def _refit(job: TrainingJob, training: CodeFiles) -> tuple[Relations, dict[str, 
         progress.warn(doubt)
         job.doubts.append(doubt)
 
-    return refit(moments, penalty, on_doubt=record).widened(kept, usage), facts
+    relations = stabilised(refit(moments, penalty, on_doubt=record), penalty, moments.lag_means.cpu().numpy())
+    return relations.widened(kept, usage), facts
 
 
 def _save(job: TrainingJob, model: Model, codes: list[CodeFiles], facts: dict[str, Any]) -> None:

@@ -71,6 +71,13 @@ class Relations:
         tidy = Entries(source, target, lag, edges.weight.astype(np.float32)).take(np.lexsort((lag, source, target)))
         return cls(tidy, offset.astype(np.float32), order, np.arange(n), usage.count, usage.mean, usage.sd)
 
+    def reweighted(self, weight: np.ndarray, lag_means: np.ndarray) -> Self:
+        """With other weights for the same edges, and the same mean prediction. Edges of weight 0 are dropped."""
+        source, target, lag, before = self.edges
+        lost = np.bincount(lag * self.n + target, (before - weight) * lag_means[lag, source], self.offset.size)
+        edges = self.edges._replace(weight=weight.astype(np.float32)).take(weight != 0)
+        return replace(self, edges=edges, offset=self.offset + lost.reshape(self.offset.shape).astype(np.float32))
+
     def widened(self, kept: np.ndarray, usage: "Usage") -> Self:
         """From relations among `kept`, renumbered from 0, to the same under the ids of all features."""
         edges = self.edges._replace(source=kept[self.edges.source], target=kept[self.edges.target])
