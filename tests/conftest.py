@@ -6,6 +6,7 @@ import os
 import shutil
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess would compile the package again
 if "PYTEST_XDIST_WORKER" in os.environ:  # one thread for each worker, here and in its subprocesses
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -8,7 +8,6 @@ process.
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME = "standin"
@@ -47,33 +46,49 @@ class OnDevice(torch.Tensor):
         return _run(operation, *args, **(kwargs or {}))
 
 
+def _tensors(values):
+    """Among an operation's arguments, with its generators. PyTorch's own walk would take most of the tests' time."""
+    for one in values:
+        if isinstance(one, list | tuple):
+            yield from _tensors(one)
+        elif isinstance(one, torch.Tensor | torch.Generator):
+            yield one
+
+
+def _mapped(change, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(change, one) for one in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _held(tensor):
+    return tensor.held if isinstance(tensor, OnDevice) else tensor
+
+
 def _run(operation, *args, **kwargs):
     _check(operation, args, kwargs)
     leaves = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
     if "device" in kwargs:
         kwargs["device"] = "cpu"
-    given = {id(one.held): one for one in tree_leaves((args, kwargs)) if isinstance(one, OnDevice)}
-    plain_args, plain_kwargs = tree_map(lambda one: one.held if isinstance(one, OnDevice) else one, (args, kwargs))
-    result = operation(*plain_args, **plain_kwargs)
+    given = {id(one.held): one for one in _tensors((*args, *kwargs.values())) if isinstance(one, OnDevice)}
+    result = operation(*_mapped(_held, args), **{name: _mapped(_held, one) for name, one in kwargs.items()})
     counts["float64"] += not leaves and getattr(result, "dtype", None) == torch.float64
     if leaves or (operation is aten.copy_.default and args[0].is_cpu):
         counts["waits"] += 1
         return result.clone() if id(result) in given else result
 
     def wrapped(one):
-        if not isinstance(one, torch.Tensor):
-            return one
         if not operation._schema.is_mutable or id(one) not in given:
             return OnDevice(one)
         if (changed := given[id(one)]).shape != one.shape or changed.stride() != one.stride():
             changed.data = OnDevice(one)
         return changed
 
-    return tree_map(wrapped, result)
+    return _mapped(wrapped, result)
 
 
 def _check(operation, args, kwargs):
-    packet, checked = operation.overloadpacket, (args, kwargs)
+    packet, checked = operation.overloadpacket, (*args, *kwargs.values())
     waits = packet in _SIZED_BY_VALUES or torch.Tag.data_dependent_output in operation.tags
     if packet in _INDEXING:
         checked = (args[0], args[2:])
@@ -81,8 +96,8 @@ def _check(operation, args, kwargs):
     if packet is aten.copy_:
         checked = ()
         waits = args[1].is_cpu and not (args[2:] and args[2])  # unless it is non_blocking
-    for one in tree_leaves(checked):
-        if isinstance(one, torch.Generator) or (isinstance(one, torch.Tensor) and one.is_cpu and one.dim()):
+    for one in _tensors(checked):
+        if isinstance(one, torch.Generator) or (one.is_cpu and one.dim()):
             raise RuntimeError(f"{operation} was given both the CPU's and the device's arguments")
     counts.update(waits=int(waits), operations=int(not operation.is_view and "empty" not in str(packet)))
 
@@ -92,7 +107,7 @@ def _lowered(operation):
         counts["lowered"] += 1
         dtype = torch.get_autocast_dtype(NAME)
         with torch.autocast(NAME, enabled=False):
-            args = tree_map_only(torch.Tensor, lambda one: one.to(dtype) if one.is_floating_point() else one, args)
+            args = _mapped(lambda one: one.to(dtype) if one.is_floating_point() else one, args)
             return operation(*args, **kwargs)
 
     return call

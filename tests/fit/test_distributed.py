@@ -48,6 +48,7 @@ def test_no_gloo_worker_is_left_to_abort_the_exit(tmp_path):
     assert sorted(finish(torchrun(program=[script])).split()) == ["none", "none", "some", "some"]
 
 
+@pytest.mark.slow
 def test_seven_documents_over_two_ranks_are_each_stored_once(tmp_path, tiny_model):
     documents = tiny.documents(7)
     (text := tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in documents))
@@ -82,7 +83,7 @@ def test_two_ranks_match_one_process(tmp_path, array_store):
 
 
 def test_the_job_fails_when_a_rank_dies_and_then_resumes(tmp_path, array_store):
-    settings = TRAINING | {"tokens": "150k", "checkpoint_every": 5}
+    settings = TRAINING | {"tokens": "60k", "checkpoint_every": 5}
     arguments = ("train", array_store, "--out", tmp_path, "--json", *tiny.flags(settings))
     job = torchrun(*arguments)
     while not (tmp_path / "checkpoint.safetensors").exists() and job.poll() is None:
