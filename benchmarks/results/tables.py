@@ -11,19 +11,28 @@ import tempsae
 from benchmarks.results import outside_check
 from benchmarks.results.subjects import OTHER_SEED, Subjects
 from tempsae.causal.experiment import Experiment
+from tempsae.circuits.ablation import Ablation
+from tempsae.circuits.through import through_targets
 from tempsae.evidence.methods import method_for
 from tempsae.graph.edge import Edge
+from tempsae.graph.keys import Key
 from tempsae.lm.language_model import LanguageModel
 from tempsae.runs.folder import Run
 from tempsae.runs.graph import Graph
 from tempsae.settings.common import LEAST_EFFECT, SEED
 from tempsae.settings.model import ModelOptions
 
+_RANKS = 100
+
 Columns = dict[str, dict[str, Any]]
 
 
 def circuit(subjects: Subjects) -> Columns:
-    return {"Circuit": of_circuit(*subjects.circuit()), "Random weights": of_circuit(*subjects.circuit(random=True))}
+    trained = subjects.circuit()
+    return {
+        "Circuit": of_circuit(*trained) | over_all_sizes(*trained),
+        "Random weights": of_circuit(*subjects.circuit(random=True)),
+    }
 
 
 def block(subjects: Subjects) -> Columns:
@@ -64,6 +73,20 @@ def of_circuit(path: Path, samples: int) -> dict[str, Any]:
         "the listed edges": tested.listed_edges,
     }
     return found | {f"Share of {what}": f"{share:.0%}" for what, share in shares.items()}
+
+
+def over_all_sizes(path: Path, samples: int) -> dict[str, Any]:
+    """Worth against the effect through the target, for edges from lag 2 whose ranks are evenly spaced in their log."""
+    run = Run(path)
+    links = run.weights.links([Key(*key) for key in run.circuit.keys.tolist() if key[2] >= 2])
+    links.sort(key=lambda link: -(link.worth or 0))
+    ranks = np.unique(np.geomspace(1, len(links), _RANKS).astype(int)) if links else []
+    links = [links[rank - 1] for rank in ranks]
+    model = LanguageModel.for_run(run.require_site("intervene"), ModelOptions())
+    effects = through_targets(Ablation(run, model, "ablate", samples, SEED, strength=1), links)
+    pairs = [(link.worth, one.kl) for link, one in zip(links, effects, strict=True) if one.kl is not None]
+    figure = f"{spearmanr(pairs).statistic:.2f}, of {len(pairs)}" if len(pairs) > 2 else "too few edges"
+    return {"That Spearman, over edges of all sizes": figure}
 
 
 def of_run(path: Path) -> dict[str, Any]:

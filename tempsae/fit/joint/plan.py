@@ -14,9 +14,10 @@ _LEAST_STEPS = 1500  # a short run takes smaller batches to reach this
 
 # Features go on settling long after the loss has stopped falling. docs/results.md has the measurements.
 _SETTLING_TOKENS = 3_000_000  # a shorter run trains plainly
-_TOKENS_PER_FEATURE, _AMPLE_TOKENS = 4000, 8_000_000
+_TOKENS_PER_FEATURE, _AMPLE_TOKENS = 8000, 16_000_000
 _SETTLING_STEPS, _SETTLING_BATCH = 8000, 1024  # batches grow beyond this size only to stay near that many steps
-_JITTER, _PULL = 0.3, 2.0
+_JITTER, _PULL, _DECAY = 0.4, 5.0, 0.8
+_RATE, _SETTLING_RATE = 0.1, 0.2  # the peak learning rate, times the root of the width
 _JOINT_SHARE, _LEAST_JOINT_STEPS = 0.2, 1200
 
 
@@ -36,6 +37,7 @@ class Plan:
     jitter: float = 0.0  # the length of the lead-in's noise on the encoder's input, as a share of the activation's
     pull: float = 0.0  # of each encoder row towards its decoder row, as a multiple of the learning rate
     lead_in: int = 0  # the first steps, which train the dictionary alone and so need no whole sequences
+    decay: float = 0.5  # the last share of the steps, over which the learning rate falls to 0
 
     @classmethod
     def decided(cls, settings: TrainSettings, latents: int, width: int, training_tokens: int, longest: int = 1) -> Self:
@@ -56,7 +58,7 @@ class Plan:
             alpha=settings.alpha,
             beta=settings.beta,
             gamma=(0.0 if settings.topk else 0.01) if settings.gamma is None else settings.gamma,
-            lr=settings.lr or 0.1 / width**0.5,
+            lr=settings.lr or (_SETTLING_RATE if settles else _RATE) / width**0.5,
             weight_decay=settings.weight_decay,
             tokens=tokens,
             batch_size=min(batch_size, tokens),
@@ -65,9 +67,9 @@ class Plan:
         return plan.settled() if settles else plan
 
     def settled(self) -> Self:
-        """With the noise, the pull and the lead-in of a long run."""
+        """With the noise, the pull, the decay and the lead-in of a long run."""
         joint_steps = max(_LEAST_JOINT_STEPS, round(_JOINT_SHARE * self.steps)) if self.alpha else 0
-        return replace(self, jitter=_JITTER, pull=_PULL, lead_in=max(0, self.steps - joint_steps))
+        return replace(self, jitter=_JITTER, pull=_PULL, decay=_DECAY, lead_in=max(0, self.steps - joint_steps))
 
     @property
     def steps(self) -> int:
@@ -82,12 +84,12 @@ class Plan:
         return (0.0, 0.0, self.gamma) if step < self.lead_in else self.weights
 
     def rate(self, step: int, first: int = 0) -> float:
-        """The share of the peak learning rate: a short warm-up, then a straight decay over the second half.
+        """The share of the peak learning rate: a short warm-up, and in the end a straight decay.
 
         That is for weights whose training starts at step `first`.
         """
         step, steps = step - first, self.steps - first
-        return min(1.0, (step + 1) / min(100, 0.05 * steps + 1), 2 * (steps - step) / steps)
+        return min(1.0, (step + 1) / min(100, 0.05 * steps + 1), (steps - step) / steps / self.decay)
 
     def pull_at(self, step: int) -> float:
         """The share that an encoder row loses, in this step, of its part off its decoder row."""
