@@ -15,7 +15,7 @@ from tempsae.evidence.counts import known
 from tempsae.graph.edge import TOO_LITTLE, GroupCounts
 from tempsae.graph.general import NEAR_DUPLICATE
 from tempsae.graph.keys import Link
-from tempsae.graph.occurrences import FEWEST_DOCUMENTS, USEFUL_LIFT, Tallies, ratio, tally
+from tempsae.graph.occurrences import FEWEST_DOCUMENTS, GENERAL_DOCUMENTS, USEFUL_LIFT, Tallies, ratio, tally
 from tempsae.sequences.codes import CodeFiles, Groups
 
 FALSE_DISCOVERIES = 0.05
@@ -23,7 +23,7 @@ FEWEST_HELD_OUT = 15  # documents
 # Features of one token compete for TopK's places and leak into one another, so an edge of M must do more.
 USEFUL_LIFT_OF_M, LEAST_STRENGTH = 3.0, 0.1
 CANCELLING = 0.3  # the two vectors' cosine, as a share of the strength and against its sign
-GENERAL_DOCUMENTS, GENERAL_PHRASE_SHARE, GENERAL_LIFT = 10, 0.5, 2.0
+GENERAL_PHRASE_SHARE, GENERAL_LIFT = 0.5, 2.0
 MOST_GROUPS = 30
 
 DENSE = {

@@ -13,7 +13,7 @@ import torch
 
 from tempsae.graph import ranking
 from tempsae.graph.keys import Key, Link
-from tempsae.graph.occurrences import Tallies, ratio
+from tempsae.graph.occurrences import GENERAL_DOCUMENTS, Tallies, ratio
 from tempsae.graph.profiles import Profiles
 from tempsae.graph.tokens import FeatureTokens
 from tempsae.model.relations import Entries, Relations
@@ -21,7 +21,6 @@ from tempsae.sequences.codes import Codes
 
 PASSAGE = 6  # tokens that make a repeat here. Templates with a name or a date filled in share no longer ones.
 LEAST_RATIO, AMPLE_RATIO = 2.0, 30.0  # of a pair's sum over its range, to the usual
-ENOUGH_DOCUMENTS = 300  # in training, so that a held-out tenth has the thirty or so that a causal test needs
 NEAR_DUPLICATE = 0.7  # a cosine: of two features' tokens, or of their decoder rows
 _FIRM = 0.02  # the strength over its lags from which an edge has its full weight. It is the least default penalty
 _DOUBTFUL = 0.15  # the weight of an edge that the training text does not show to be general, against 1.15
@@ -98,7 +97,7 @@ def generality(links: list[Link], found: Tallies, documents: int) -> np.ndarray:
     def ramp(value: np.ndarray, nothing: float, full: float) -> np.ndarray:
         return np.nan_to_num((value - nothing) / (full - nothing)).clip(0, 1)
 
-    support, enough = found.support.sum(0), min(ENOUGH_DOCUMENTS, documents / 5)
+    support, enough = found.support.sum(0), min(GENERAL_DOCUMENTS, documents / 5)
     varied = np.where([link.lag > 0 for link in links], ramp(ratio(found.commonest_phrase, support), 0.5, 0.3), 1)
     clear = ramp(found.documents, enough / 3, enough) * varied * ramp(ratio(support, found.expected.sum(0)), 1.8, 2.6)
     return (_DOUBTFUL + clear) * ((support + 1) / (support + found.repeats + 1)) ** 2

@@ -15,6 +15,7 @@ from tempsae.graph.keys import Link
 from tempsae.sequences.codes import CodeFiles, Codes, whole_documents
 
 FEWEST_DOCUMENTS = 5  # with fewer, nothing is concluded about an edge
+GENERAL_DOCUMENTS = 10  # with fewer, it is not general
 USEFUL_LIFT = 1.5  # the least that matters, or for a negative edge its inverse
 _ENTRIES = 16_000_000  # of codes, held at once
 _MOST_UNITS = 4000

@@ -40,7 +40,8 @@ def plan_of(latents, text, **options):
 
 def test_a_small_store_is_repeated_for_longer_and_a_large_one_is_not():
     plan = plan_of(2048, 1_800_000)
-    assert (plan.tokens, plan.batch_size) == (16_000_000, 2048)
+    assert (plan.tokens, plan.batch_size) == (8_192_000, 1024)
+    assert plan_of(8192, 1_800_000).tokens == 16_000_000
     assert plan.jitter and plan.pull and plan.lead_in == pytest.approx(0.8 * plan.steps, abs=1)
     long, before = plan_of(3072, 50_000_000), plan_of(3072, 50_000_000, settle=False)
     assert long.jitter and (long.tokens, long.steps) == (before.tokens, before.steps)

@@ -11,6 +11,7 @@ import tempsae
 from tempsae.evidence.selection import choose
 from tempsae.graph import general
 from tempsae.graph.keys import Link
+from tempsae.graph.occurrences import Tallies
 from tempsae.graph.options import SelectionOptions
 from tempsae.graph.profiles import Profiles
 from tempsae.kernels.lag_profiles import lag_profiles, lag_profiles_plain
@@ -110,6 +111,15 @@ def test_small_features_and_faint_weights_come_last_at_any_scale(planted):
         edges = Entries(source, target, lag, weight * scale[target] / scale[source])
         found = general.firmness(replace(whole, edges=edges, sd=sd * scale), links, 1 / scale)
         np.testing.assert_allclose(found, [1, 0.25, 0.1], rtol=1e-5)
+
+
+def test_a_general_edge_gains_nothing_from_more_documents_to_test_it_in():
+    documents = np.array([2, 12, 3000])
+    support, unused = np.full((1, 3), 5000.0), np.ones((1, 3))
+    found = Tallies(support, unused, unused, support / 10, unused, unused, unused, documents, *np.zeros((3, 3)))
+    links = [Link("delayed", 0, 1, 2, 1.0, 1.0)] * 3
+    narrow, rare, common = general.generality(links, found, 5000)
+    assert rare == common > 5 * narrow
 
 
 def test_no_word_fills_the_list_and_a_pair_of_words_comes_once():

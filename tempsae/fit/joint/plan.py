@@ -14,7 +14,7 @@ _LEAST_STEPS = 1500  # a short run takes smaller batches to reach this
 
 # Features go on settling long after the loss has stopped falling. docs/results.md has the measurements.
 _SETTLING_TOKENS = 3_000_000  # a shorter run trains plainly
-_TOKENS_PER_FEATURE, _AMPLE_TOKENS = 8000, 16_000_000
+_TOKENS_PER_FEATURE, _AMPLE_TOKENS = 4000, 16_000_000
 _SETTLING_STEPS, _SETTLING_BATCH = 8000, 1024  # batches grow beyond this size only to stay near that many steps
 _JITTER, _PULL, _DECAY = 0.4, 5.0, 0.8
 _RATE, _SETTLING_RATE = 0.1, 0.2  # the peak learning rate, times the root of the width
