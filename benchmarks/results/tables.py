@@ -80,8 +80,8 @@ def over_all_sizes(path: Path, samples: int) -> dict[str, Any]:
     run = Run(path)
     links = run.weights.links([Key(*key) for key in run.circuit.keys.tolist() if key[2] >= 2])
     links.sort(key=lambda link: -(link.worth or 0))
-    ranks = np.unique(np.geomspace(1, len(links), _RANKS).astype(int)) if links else []
-    links = [links[rank - 1] for rank in ranks]
+    if links:
+        links = [links[rank - 1] for rank in np.unique(np.geomspace(1, len(links), _RANKS).astype(int))]
     model = LanguageModel.for_run(run.require_site("intervene"), ModelOptions())
     effects = through_targets(Ablation(run, model, "ablate", samples, SEED, strength=1), links)
     pairs = [(link.worth, one.kl) for link, one in zip(links, effects, strict=True) if one.kl is not None]
