@@ -1,6 +1,7 @@
 """Each table, as a column of figures for each run."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +77,13 @@ def of_circuit(path: Path, samples: int) -> dict[str, Any]:
 
 
 def over_all_sizes(path: Path, samples: int) -> dict[str, Any]:
-    """Worth against the effect through the target, for edges from lag 2 whose ranks are evenly spaced in their log."""
-    run = Run(path)
+    graph = Graph.to_write(path)
+    measure = partial(_worth_against_effect, graph.run, samples)
+    return graph.table("figures", "work").once("all sizes", {"samples": samples}, measure)
+
+
+def _worth_against_effect(run: Run, samples: int) -> dict[str, Any]:
+    """For edges from lag 2 whose ranks are evenly spaced in their log."""
     links = run.weights.links([Key(*key) for key in run.circuit.keys.tolist() if key[2] >= 2])
     links.sort(key=lambda link: -(link.worth or 0))
     if links:

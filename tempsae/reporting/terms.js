@@ -19,7 +19,7 @@ const TERMS = {
   lift: "How many times likelier the target is with the source than at any token, on held-out text.",
   within: "Lift against the target's rate in the same documents, which a shared topic cannot raise.",
   support: "How many times both features fired, at the edge's lags, in held-out text.",
-  context: "The share of the target that its own token does not explain. It is near 0 in a model with random weights.",
+  context: "The share of the target that its own token does not explain. It is usually near 0 in a model with random weights.",
   phrase: "The largest share of the edge's occurrences that one fixed phrase accounts for.",
   repeated: "The share of the edge's occurrences that lie in passages seen before, such as boilerplate. They are not counted.",
   beyond: "Whether the source still predicts the target once the source's token is known. If so, the edge says more than a table of word pairs.",
