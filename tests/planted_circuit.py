@@ -25,7 +25,8 @@ def ids():
 
 
 def network():
-    model = tiny.network("gpt2", hidden_size=WIDTH, num_attention_heads=HEADS, max_position_embeddings=CONTEXT)
+    shape = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "max_position_embeddings": CONTEXT, "n_inner": 8}
+    model = tiny.network("gpt2", **shape)
     model.requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.fill_(float("ln_" in name and name.endswith("weight")))

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Hashable
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,15 +35,7 @@ class _Line(NamedTuple):
 
     @property
     def width(self) -> float:
-        """A character that the font lacks is left to the browser, and may be wider than it is high."""
-        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(weight=self.weight)))
-        font.set_size(self.size, 72)
-        return sum(
-            font.load_char(code, LoadFlags.NO_HINTING).linearHoriAdvance / 65536
-            if font.get_char_index(code)
-            else 1.3 * self.size
-            for code in map(ord, self.text)
-        )
+        return sum(_advance(character, self.size, self.weight) for character in self.text)
 
     def wrapped(self, room: float) -> list["_Line"]:
         """Between words, or within one that is too long for a line."""
@@ -56,6 +49,16 @@ class _Line(NamedTuple):
                     lines.append("")
                 lines[-1] += character
         return [self._replace(text=line) for line in lines if line]
+
+
+@cache
+def _advance(character: str, size: float, weight: str) -> float:
+    """A character that the font lacks is left to the browser, and may be wider than it is high."""
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(weight=weight)))
+    if not font.get_char_index(ord(character)):
+        return 1.3 * size
+    font.set_size(size, 72)
+    return font.load_char(ord(character), LoadFlags.NO_HINTING).linearHoriAdvance / 65536
 
 
 def pdf(diagram: Diagram) -> bytes:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from tempsae.base.ranks import Ranks
+from tempsae.fit.joint.adam import BETA1, BETA2, EPS, Adam
 from tempsae.fit.joint.jitter import Jitter
 from tempsae.kernels import adam_step, topk
 from tempsae.kernels.threads import spread
@@ -68,16 +69,14 @@ def backward(
     return terms, Gradient(starts, tokens, slopes, read), Gradient(starts, tokens, values * (2 / used), error)
 
 
-def update(model: Objective, encoder: Gradient, decoder: Gradient, adam: torch.optim.AdamW, pull: float) -> None:
+def update(model: Objective, encoder: Gradient, decoder: Gradient, adam: Adam, lr: float, pull: float) -> None:
     """An AdamW step of the two matrices, on `adam`'s own state, and then `Objective.constrain` for them."""
-    group = adam.param_groups[0]
-    lr, (beta1, beta2) = group["lr"], group["betas"]
     for weight, gradient in ((model.W_dec, decoder), (model.W_enc, encoder)):
         state = adam.state[weight]
-        step = float(state["step"].add_(1))
-        correction = (1 - beta2**step) ** 0.5
-        rate, eps = lr * correction / (1 - beta1**step), group["eps"] * correction
-        kept = 1 - lr * group["weight_decay"]
-        constants = np.array([beta1, 1 - beta1, beta2, 1 - beta2, rate, eps, kept, pull], np.float32)
-        matrices = (weight, state["exp_avg"], state["exp_avg_sq"])
+        step = float(state.step.add_(1))
+        correction = (1 - BETA2**step) ** 0.5
+        rate, eps = lr * correction / (1 - BETA1**step), EPS * correction
+        kept = 1 - lr * adam.weight_decay
+        constants = np.array([BETA1, 1 - BETA1, BETA2, 1 - BETA2, rate, eps, kept, pull], np.float32)
+        matrices = (weight, state.exp_avg, state.exp_avg_sq)
         spread(adam_step.update, len(weight), *gradient, *matrices, constants, model.W_dec, weight is model.W_dec)

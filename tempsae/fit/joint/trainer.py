@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tempsae.base.ranks import Ranks
 from tempsae.fit.joint import active_set, fused
+from tempsae.fit.joint.adam import Adam
 from tempsae.fit.joint.jitter import Jitter, JitterSource
 from tempsae.fit.joint.loader import Loader
 from tempsae.fit.joint.plan import Plan
@@ -32,21 +33,17 @@ class Trainer:
         self.model = model = Objective(width, plan.latents, plan.topk, plan.tau, plan.alpha > 0).to(device)
         self._idle = torch.zeros(plan.latents, dtype=torch.int64, device=device)  # steps since each feature fired
         self._jitter = JitterSource(plan.jitter, width, plan.seed, plan.lead_in, device) if plan.jitter else None
-        relations_lr = _RELATIONS_LR / (1 if plan.topk else ((plan.tau + 1) * plan.latents) ** 0.5)
-        groups = [{"params": [model.W_enc, model.b_enc, model.W_dec, model.b_dec], "peak": plan.lr, "first": 0}]
-        if model.relates:
-            groups.append({"params": [model.relations], "peak": relations_lr, "first": plan.lead_in})
-        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=plan.weight_decay, fused=True)
-        self._trained = [parameter for group in self._adam.param_groups for parameter in group["params"]]
-        for parameter in self._trained:
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+        self._relations_lr = _RELATIONS_LR / (1 if plan.topk else ((plan.tau + 1) * plan.latents) ** 0.5)
+        self._dictionary = [model.W_enc, model.b_enc, model.W_dec, model.b_dec]
+        self._trained = self._dictionary + [model.relations] * model.relates
+        self._adam = Adam(self._trained, plan.weight_decay)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that, with `step`, decide all that follows."""
         state = {**self.model.state_dict(), "idle": self._idle}
         for name, parameter in self.model.named_parameters():
-            state |= {f"{name}.{key}": tensor for key, tensor in self._adam.state.get(parameter, {}).items()}
+            if own := self._adam.state.get(parameter):
+                state |= {f"{name}.{key}": tensor for key, tensor in own._asdict().items()}
         return state
 
     def restore(self, step: int, arrays: dict[str, np.ndarray]) -> None:
@@ -68,8 +65,6 @@ class Trainer:
 
     def take_step(self, batch: Batch) -> LossTerms:
         """One update. It never waits for the device."""
-        for group in self._adam.param_groups:
-            group["lr"] = group["peak"] * max(0.0, self.plan.rate(self.step, group["first"]))
         self._adam.zero_grad()
         used = self._ranks.sum(batch.mask.sum()).clamp(min=1)
         # Noise in the codes would shrink the weights of B and M, so it ends where they start.
@@ -80,11 +75,12 @@ class Trainer:
         return LossTerms(*(term.detach() for term in terms))
 
     def _update(self, batch: Batch, jitter: Jitter | None, used: Tensor) -> LossTerms:
-        model, adam, ranks, weights = self.model, self._adam, self._ranks, self.plan.weights_at(self.step)
-        terms, encoder, decoder = fused.backward(model, batch, jitter, used, 1 / ranks.size, weights)
-        fused.update(model, encoder.summed(ranks), decoder.summed(ranks), adam, self.plan.pull_at(self.step))
+        model, plan, ranks = self.model, self.plan, self._ranks
+        terms, encoder, decoder = fused.backward(model, batch, jitter, used, 1 / ranks.size, plan.weights_at(self.step))
+        lr, pull = plan.lr * plan.rate(self.step), plan.pull_at(self.step)
+        fused.update(model, encoder.summed(ranks), decoder.summed(ranks), self._adam, lr, pull)
         self._sum_gradients()
-        adam.step()  # it passes over the two matrices, which have no `grad`
+        self._step_adam()  # it passes over the two matrices, which have no `grad`
         model.constrain_relations()
         return terms
 
@@ -97,9 +93,15 @@ class Trainer:
         turn, unit = model.W_dec.grad, model.W_dec.detach()
         assert turn is not None
         turn.addcmul_(torch.linalg.vecdot(turn, unit)[:, None], unit, value=-1)
-        self._adam.step()
+        self._step_adam()
         model.constrain(self.plan.pull_at(self.step))
         return terms
+
+    def _step_adam(self) -> None:
+        plan = self.plan
+        self._adam.step(self._dictionary, plan.lr * plan.rate(self.step))
+        if self.model.relations.grad is not None:
+            self._adam.step([self.model.relations], self._relations_lr * max(0.0, plan.rate(self.step, plan.lead_in)))
 
     def _sum_gradients(self) -> None:
         for parameter in self._trained:
@@ -155,4 +157,4 @@ class Trainer:
             second.copy_(second.mean().where(rows, second))
 
     def _moments(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
-        return self._adam.state[parameter]["exp_avg"], self._adam.state[parameter]["exp_avg_sq"]
+        return self._adam.state[parameter].exp_avg, self._adam.state[parameter].exp_avg_sq
