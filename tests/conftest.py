@@ -1,5 +1,6 @@
 """Tiny models, text and runs, all made on the spot so that the suite needs no network."""
 
+import atexit
 import gc
 import json
 import os
@@ -18,6 +19,8 @@ import tempsae
 from tempsae.base import devices
 from tests import planted_circuit, tiny
 
+atexit.register(gc.freeze)  # as the command line does, for a quick exit
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cpu_unless_named():
@@ -30,6 +33,14 @@ def cpu_unless_named():
         if torch.cuda.is_initialized():
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             patch.setattr(devices, "choose", lambda name: choose(name or "cpu"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_the_disk():
+    """No test cuts the power."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 
 

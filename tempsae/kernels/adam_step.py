@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tempsae.kernels.rows import add_rows, dot, dot_rows
 from tempsae.kernels.threads import kernel
 
 
@@ -17,7 +18,7 @@ def normalise(start: int, stop: int, x: np.ndarray, mean: np.ndarray, factor: np
 def jitter(start: int, stop: int, u: np.ndarray, draws: np.ndarray, starts: np.ndarray, read: np.ndarray) -> None:
     for t in range(start, stop):
         row, out, window = u[t], read[t], draws[starts[t] :]
-        length = np.sqrt(_dot(row, row))
+        length = np.sqrt(dot(row, row))
         for c in range(len(row)):
             out[c] = row[c] + length * window[c]
 
@@ -44,10 +45,9 @@ def reconstruct(
             continue
         for c in range(len(error)):
             error[c] = bias[c] - target[c]
-        _add_rows(error, decoder, indices[t], z[t])
-        squares[t] = _dot(error, error)
-        for a in range(indices.shape[1]):
-            along[t, a] = _dot(error, decoder[indices[t, a]])
+        add_rows(error, decoder, indices[t], z[t])
+        squares[t] = dot(error, error)
+        dot_rows(along[t], decoder, indices[t], error)
 
 
 @kernel
@@ -91,41 +91,18 @@ def update(
     for j in range(start, stop):
         row, first, second = matrix[j], firsts[j], seconds[j]
         slope[:] = 0
-        _add_rows(slope, table, tokens[starts[j] : starts[j + 1]], weights[starts[j] : starts[j + 1]])
-        along = _dot(slope, row) if unit else np.float32(0)
+        add_rows(slope, table, tokens[starts[j] : starts[j + 1]], weights[starts[j] : starts[j + 1]])
+        along = dot(slope, row) if unit else np.float32(0)
         for c in range(len(row)):
             turn = slope[c] - along * row[c]
             mean, square = beta1 * first[c] + new1 * turn, beta2 * second[c] + new2 * turn * turn
             first[c], second[c], row[c] = mean, square, kept * row[c] - rate * mean / (np.sqrt(square) + eps)
         if unit:
-            shrink = np.float32(1) / np.sqrt(_dot(row, row))
+            shrink = np.float32(1) / np.sqrt(dot(row, row))
             for c in range(len(row)):
                 row[c] *= shrink
         elif pull:
             partner = decoder[j]
-            along = _dot(row, partner)
+            along = dot(row, partner)
             for c in range(len(row)):
                 row[c] += pull * (along * partner[c] - row[c])
-
-
-@kernel
-def _add_rows(out: np.ndarray, table: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> None:
-    """out += weights @ table[chosen], four rows at a time so that their reads overlap."""
-    whole = len(chosen) - len(chosen) % 4
-    for a in range(0, whole, 4):
-        r0, r1, r2, r3 = table[chosen[a]], table[chosen[a + 1]], table[chosen[a + 2]], table[chosen[a + 3]]
-        w0, w1, w2, w3 = weights[a], weights[a + 1], weights[a + 2], weights[a + 3]
-        for c in range(len(out)):
-            out[c] += w0 * r0[c] + w1 * r1[c] + w2 * r2[c] + w3 * r3[c]
-    for a in range(whole, len(chosen)):
-        r0, w0 = table[chosen[a]], weights[a]
-        for c in range(len(out)):
-            out[c] += w0 * r0[c]
-
-
-@kernel
-def _dot(one: np.ndarray, other: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for c in range(len(one)):
-        total += one[c] * other[c]
-    return total

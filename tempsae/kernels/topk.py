@@ -13,6 +13,7 @@ from torch.nn.functional import embedding_bag
 
 from tempsae.base import devices
 from tempsae.kernels import integer_product, matmul
+from tempsae.kernels.rows import dot_rows
 from tempsae.kernels.threads import kernel, spread
 
 SHORTLISTS = ("float32", "bfloat16", "int8")  # a checkpoint keeps its place here
@@ -113,13 +114,7 @@ def sample_plain(indices: Tensor, x: Tensor, table: Tensor) -> Tensor:
 @kernel
 def _sample(start: int, stop: int, indices: np.ndarray, x: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     for t in range(start, stop):
-        row = x[t]
-        for a in range(indices.shape[1]):
-            other = table[indices[t, a]]
-            total = np.float32(0)
-            for c in range(len(row)):
-                total += row[c] * other[c]
-            out[t, a] = total
+        dot_rows(out[t], table, indices[t], x[t])
 
 
 def _places(k: int) -> int:
