@@ -77,14 +77,14 @@ def _measured(
     model: CutModel, batch: CutBatch, chosen: dict[Any, dict[int, Tensor]], start: float
 ) -> dict[Any, np.ndarray]:
     """For each row: its tokens, its gain, its loss when cut, and the gain that each set of features gives back."""
-    whole, cut = batch.whole(), batch.cut({}, {})
+    whole, cut = batch.whole(), batch.cut()
     found: dict[Any, np.ndarray] = {"tokens": batch.predictions, "cut loss": batch.loss(cut)}
     found["gain"] = found["cut loss"] - batch.loss(whole)
     shortlist = Shortlist([whole, cut], batch.following, start)
     before = batch.loss(cut[..., shortlist.ids], shortlist)
     with shortlist.only(model.model.network.get_output_embeddings()):
         for name, features in chosen.items():
-            found[name] = before - batch.loss(batch.cut(batch.codes, features), shortlist)
+            found[name] = before - batch.loss(batch.given_back(batch.codes, features), shortlist)
     return found
 
 
@@ -102,14 +102,15 @@ def of_listed(
     losses, start = np.zeros(2), 0
     for batch in model.batches(text, "Measuring what the edges explain"):
         batch.whole(logits="none")
+        batch.cut(logits="none")
         own = text.take(slice(start, start := start + sum(map(len, batch.sequences))))
-        wanted = batch.encoded(batch.cut_hidden())
+        wanted = batch.encoded(batch.cut_hidden)
         taken = {layer: (batch.codes[layer] - cut).cpu().numpy() for layer, cut in wanted.items()}
         supplied = _supplied(engine, batch, own, nodes, blocks, links, taken)
         for layer, cut in wanted.items():
             whole = batch.codes[layer]
             wanted[layer] = (cut + supplied[layer]).clamp(torch.minimum(cut, whole), torch.maximum(cut, whole))
-        losses += [batch.loss(batch.cut(values, targets)).sum() for values in (batch.codes, wanted)]
+        losses += [batch.loss(batch.given_back(values, targets)).sum() for values in (batch.codes, wanted)]
     shares = (figures.cut_loss - losses / figures.tokens) / figures.gain
     return dict(zip(("listed_targets", "listed_edges"), shares.tolist(), strict=True))
 

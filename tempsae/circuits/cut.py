@@ -7,7 +7,7 @@ its decoder row, to its activation in the whole model.
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -49,12 +49,13 @@ class CutModel:
     def __init__(self, model: LanguageModel, blocks: Sequence[Block]) -> None:
         self.model, self.blocks, self.targets = model, blocks, blocks[1:]
         self.layers = blocks[0].site.point.attention_until(blocks[-1].site.point)
-        self._tracer, self._start = model.tracer(whole=True), HookPoint(self.layers.start - 1)
-        ends = {"none": blocks[-1].layer, "all": self._tracer.layout.depth}  # of a pass, by its logits
-        self._resumes = {
-            logits: self._start.layer >= 0 and self._tracer.can_resume(self._start.layer, end)
-            for logits, end in ends.items()
-        }
+        self._tracer = model.tracer(whole=True)
+        # A pass goes on from where an earlier one was the same: before the cut, or before the first target.
+        self._before_cut = HookPoint(self.layers.start - 1)
+        self._before_targets = self.targets[0].site.point.stream_before
+        streams = [point for point in (self._before_cut, self._before_targets) if point.layer >= 0]
+        self._streams = [point for point in streams if self._tracer.can_resume(point.layer, self._tracer.layout.depth)]
+        self._read = [block.site.point for block in self.targets] + self._streams
 
     @cached_property
     def why_not(self) -> str | None:
@@ -91,21 +92,27 @@ class CutModel:
             progress.step(stage, done := done + sum(len(ids) for ids, *_ in some), len(text))
 
     def whole(self, tokens: Tensor, logits: Logits) -> Pass:
-        read = [block.site.point for block in self.targets] + [self._start] * (self._start.layer >= 0)
-        return self._tracer.run(tokens, read, logits=logits)
+        return self._tracer.run(tokens, self._read, logits=logits)
 
-    def again(
-        self, batch: "CutBatch", edits: Mapping[HookPoint, Addition], logits: Logits, gradients: bool = False
-    ) -> Pass:
-        """The whole model once more, from where the cut would begin."""
-        after = (self._start.layer, batch.hidden[self._start]) if self._resumes[logits] else None
-        read = [block.site.point for block in self.targets]
-        with SparseBackward() if gradients else nullcontext():
-            return self._tracer.run(batch.tokens, read, edits, logits, gradients=gradients, after=after)
-
-    def cut(self, batch: "CutBatch", edits: Mapping[HookPoint, Addition], logits: Logits) -> Pass:
+    def cut(self, batch: "CutBatch", logits: Logits) -> Pass:
         with self._cut(~batch.used):
-            return self.again(batch, edits, logits)
+            after = self._after(self._before_cut, batch.hidden)
+            return self._tracer.run(batch.tokens, self._read, logits=logits, after=after)
+
+    def edited(self, batch: "CutBatch", edits: Mapping[HookPoint, Addition]) -> Tensor:
+        """The whole model's logits with these edits at its targets, and with gradients."""
+        after = self._after(self._before_targets, batch.hidden)
+        with SparseBackward():
+            return self._tracer.run(batch.tokens, (), edits, "all", gradients=True, after=after).logits
+
+    def cut_and_edited(self, batch: "CutBatch", edits: Mapping[HookPoint, Addition]) -> Tensor:
+        """The cut model's, without gradients."""
+        after = self._after(self._before_targets, batch.cut_hidden)
+        with self._cut(~batch.used):
+            return self._tracer.run(batch.tokens, (), edits, "all", after=after).logits
+
+    def _after(self, stream: HookPoint, hidden: Mapping[HookPoint, Tensor]) -> tuple[int, Tensor] | None:
+        return (stream.layer, hidden[stream]) if stream in self._streams else None
 
     @contextmanager
     def _cut(self, is_sink: Tensor) -> Iterator[None]:
@@ -128,7 +135,7 @@ def _with_mask(mask: Tensor, block: Any, args: tuple[Any, ...], kwargs: dict[str
 
 
 class CutBatch:
-    """Some sequences, padded to [rows, T]. Run `whole` first."""
+    """Some sequences, padded to [rows, T]. Run `whole`, then `cut`, and then the others."""
 
     def __init__(
         self,
@@ -145,6 +152,7 @@ class CutBatch:
         self.counted = devices.send(padded([np.append(own[:-1], False) for own in fresh]), model.model.device)
         self.predictions = np.array([own[:-1].sum() for own in fresh])  # no repeated passage's loss counts
         self.hidden: dict[HookPoint, Tensor] = {}
+        self.cut_hidden: dict[HookPoint, Tensor] = {}
         self.codes: dict[int, Tensor] = {}  # [rows, T, n] in the whole model, by block
 
     def whole(self, logits: Logits = "all") -> Tensor:
@@ -152,17 +160,19 @@ class CutBatch:
         self.hidden, self.codes = done.activations, self.encoded(done.activations)
         return done.logits
 
-    def cut_hidden(self) -> dict[HookPoint, Tensor]:
-        return self._model.cut(self, {}, "none").activations
+    def cut(self, logits: Logits = "all") -> Tensor:
+        done = self._model.cut(self, logits)
+        self.cut_hidden = done.activations
+        return done.logits
 
-    def cut(self, wanted: Mapping[int, Tensor], chosen: Mapping[int, Tensor]) -> Tensor:
+    def given_back(self, wanted: Mapping[int, Tensor], chosen: Mapping[int, Tensor]) -> Tensor:
         """The logits of the cut model, with the `chosen` features of each block set to their `wanted` values."""
         edits = {
             block.site.point: partial(self._give_back, block, wanted[block.layer], chosen[block.layer])
             for block in self._model.targets
             if block.layer in chosen
         }
-        return self._model.cut(self, edits, "all").logits
+        return self._model.cut_and_edited(self, edits)
 
     def loss(self, logits: Tensor, shortlist: Shortlist | None = None) -> np.ndarray:
         """Summed over each row."""
@@ -186,7 +196,7 @@ class CutBatch:
 
 
 def by_block(features: Iterable[tuple[int, int]], device: torch.device) -> dict[int, Tensor]:
-    """Features, given as a block and an id, as `CutBatch.cut` takes them."""
+    """Features, given as a block and an id, as `CutBatch.given_back` takes them."""
     found: dict[int, set[int]] = {}
     for layer, feature in features:
         found.setdefault(layer, set()).add(feature)

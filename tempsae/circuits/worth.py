@@ -42,7 +42,9 @@ def worths(model: CutModel, text: Codes, training: Sequence[CodeFiles], seed: in
     sums = [torch.zeros(4, block.dictionary.features, device=model.model.device) for block in model.targets]
     for batch in model.batches(text, "Finding what matters"):
         batch.whole(logits="none")
-        hidden = batch.cut_hidden() if is_cut else batch.hidden
+        if is_cut:
+            batch.cut(logits="none")
+        hidden = batch.cut_hidden if is_cut else batch.hidden
         gradients, cut = _fisher_gradients(model, batch, hidden, generator), batch.encoded(hidden)
         for block, gradient, total in zip(model.targets, gradients, sums, strict=True):
             z, change = batch.codes[block.layer], batch.codes[block.layer] - cut[block.layer]
@@ -91,7 +93,7 @@ def _fisher_gradients(
     last = model.targets[-1].site.point
     added = probes | {last: probes[last] + _PART_WAY * (cut[last] - batch.hidden[last])}
     edits: Any = {point: lambda _, vectors=vectors: vectors for point, vectors in added.items()}
-    logits = model.again(batch, edits, "all", gradients=True).logits
+    logits = model.edited(batch, edits)
 
     def signs(*shape: int) -> Tensor:
         return devices.send(2.0 * torch.randint(2, shape, generator=generator) - 1, device)

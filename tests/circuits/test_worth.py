@@ -175,7 +175,7 @@ def test_a_cut_token_sees_only_itself_the_one_before_and_the_masked_ones(tmp_pat
 
     def last_token(nudged):
         batch.hidden[blocks[0].site.point][0, nudged] += torch.linspace(-1, 1, 32)
-        return cut.cut(batch, {}, "none").activations[blocks[1].site.point][0, -1]
+        return cut.cut(batch, "none").activations[blocks[1].site.point][0, -1]
 
     seen = [last_token(nudged) for nudged in ([], slice(1, 8), 0, 8)]
     assert torch.equal(seen[0], seen[1]) and not torch.allclose(seen[1], seen[2]) and not torch.allclose(*seen[2:])
