@@ -66,7 +66,7 @@ def _cuda_tests(setting: Setting) -> str:
         raise Skip("they need a CUDA device")
     # Our own `addopts` need pytest-xdist, and the machine's plugins are no concern of these tests.
     options = ["-o", "addopts=", "-p", "no:cacheprovider", "-q", "--tb=short"]
-    options += ["-m", "not slow", "-k", "not stand_in_device", f"--basetemp={setting.folder / 'tests'}"]
+    options += ["-m", "not cluster", f"--basetemp={setting.folder / 'tests'}"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", _TESTS, *options]
     done = subprocess.run(command, cwd=_ROOT, env=environment, stdout=subprocess.PIPE, text=True)

@@ -41,11 +41,11 @@ STAND_IN = "TEMPSAE_STAND_IN" in os.environ
 SMALL = {"latents": 32, "topk": 4, "tau": 8, "tokens": "40k"}
 
 
-@pytest.mark.skipif(STAND_IN, reason="this is the run that it starts")
+@pytest.mark.cluster
 def test_these_pass_on_a_stand_in_device():
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-n", "0", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-n", "0", "-m", "not cluster", "-p", "no:cacheprovider"]
     done = subprocess.run(command, env=os.environ | {"TEMPSAE_STAND_IN": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0 and " 1 skipped" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,7 @@ def wrong_refit(setting):
         return checks.refit(setting)
 
 
+@pytest.mark.cluster
 def test_every_stage_passes_and_a_wrong_one_fails(tmp_path, monkeypatch, capsys):
     jobs = gpu.plan()
     monkeypatch.setattr(gpu, "plan", lambda: [*jobs, Job("wrong", wrong_refit)])

@@ -15,6 +15,8 @@ import tempsae
 from tempsae.runs.folder import Run, read_log
 from tests import tiny
 
+pytestmark = pytest.mark.cluster
+
 TRAINING = {"latents": 32, "topk": 4, "tau": 3, "tokens": "15k", "batch_size": 512, "device": "cpu"}
 
 
@@ -48,7 +50,6 @@ def test_no_gloo_worker_is_left_to_abort_the_exit(tmp_path):
     assert sorted(finish(torchrun(program=[script])).split()) == ["none", "none", "some", "some"]
 
 
-@pytest.mark.slow
 def test_seven_documents_over_two_ranks_are_each_stored_once(tmp_path, tiny_model):
     documents = tiny.documents(7)
     (text := tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in documents))
@@ -105,7 +106,6 @@ def test_a_rank_that_fails_runs_no_exit_handler_that_could_wait_for_the_others()
         assert ("handled" in done.stderr) == (not variables)
 
 
-@pytest.mark.slow
 def test_two_ranks_find_the_circuit_that_one_does(planted_runs, tested_circuit, tmp_path):
     finish(torchrun("circuit", *planted_runs, "--out", tmp_path / "two"))
     one, two = (Run(path).circuit.tables.edges.tolist() for path in (tested_circuit, tmp_path / "two"))
