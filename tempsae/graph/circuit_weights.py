@@ -9,6 +9,7 @@ import numpy as np
 
 from tempsae.base import progress
 from tempsae.base.errors import InputError
+from tempsae.graph import circuit_ranking
 from tempsae.graph.circuit_tables import CircuitTables
 from tempsae.graph.keys import Key, Link, Nodes
 from tempsae.graph.options import SelectionOptions
@@ -63,8 +64,6 @@ class CircuitWeights(Weights):
         return [Key(*key) for key in own.tolist()]
 
     def ranked(self, options: SelectionOptions, training: Callable[[], "Training"]) -> list[Link]:
-        from tempsae.graph import circuit_ranking
-
         if options.group is not None:
             raise InputError("A circuit's weights come from all its text, so it has no groups. Leave out --group.")
         source, target, low, _ = self.keys.T
@@ -76,7 +75,7 @@ class CircuitWeights(Weights):
             progress.warn("This circuit has no worths, so it is ranked by share. `tempsae circuit` again adds them.")
         elif options.rank == "general":
             score = self._worths
-        rows = circuit_ranking.best_rows(self.nodes, self.keys, score, allowed, options, training)
+        rows = circuit_ranking.best_rows(self.nodes, self.keys, score, allowed, options)
         return self.links([Key(*key) for key in self.keys[rows].tolist()])
 
     def own_keys(

@@ -1,6 +1,4 @@
-"""Which edges are one mechanism, and that one pair is listed once."""
-
-from types import SimpleNamespace
+"""Which edges are one mechanism, and that no target fills the list."""
 
 import numpy as np
 import pytest
@@ -55,13 +53,12 @@ def test_an_echo_is_of_the_tokens_that_the_source_fires_on():
     assert found == pytest.approx([(0.75 - 0.05) / 0.95, 1, 0, 0, 0], abs=0.01)
 
 
-def test_one_pair_comes_once():
-    keys = np.array([(0, 3, 2, 9), (1, 3, 2, 8), (0, 3, 1, 1), (2, 3, 2, 9)])
-    training = SimpleNamespace(codes=text(), piece=str)
-    ranked = [
-        best_rows(
-            Nodes({0: 3, 1: 1}), keys, np.array([4, 3, 2, 1]), True, SelectionOptions(rank=rank), lambda: training
-        )
-        for rank in ("general", "raw")
-    ]
-    assert ranked == [[0, 3], [0, 1, 2, 3]]
+@pytest.mark.parametrize(
+    ("options", "listed"), [({}, [0, 3]), ({"rank": "raw"}, [0, 1, 2, 3]), ({"target": ["2/0"]}, [0, 1, 2, 3])]
+)
+def test_a_target_is_listed_once_from_each_block(options, listed):
+    keys, score = np.array([(0, 3, 2, 9), (1, 3, 2, 8), (0, 3, 1, 1), (2, 3, 2, 9)]), np.array([4, 3, 2, 1])
+    assert (
+        best_rows(Nodes({0: 2, 1: 1, 2: 1}), keys, score, True, SelectionOptions(**{"rank": "general"} | options))
+        == listed
+    )
