@@ -19,7 +19,7 @@ def test_every_package_is_installed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_a_clean_install_runs_the_quickstart_and_synth(tmp_path, kind):
+def test_a_clean_install_runs_the_readmes_recipes_and_synth(tmp_path, kind):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -30,5 +30,7 @@ def test_a_clean_install_runs_the_quickstart_and_synth(tmp_path, kind):
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints-dev.txt", source)
     assert json.loads(run("venv/bin/tempsae", "synth", "--dim", "3", "--json"))["m_f1"] == 1
-    folder = run("venv/bin/tempsae", "run", "quickstart", "--set", "extract.tokens=10k", "--set", "train.tokens=30k")
-    assert (tmp_path / folder.strip() / "report.html").stat().st_size > 50_000
+    for recipe, tokens in (("quickstart", "10k"), ("circuit", "60k")):
+        small = ("--set", f"extract.tokens={tokens}", "--set", "train.tokens=30k")
+        folder = run("venv/bin/tempsae", "run", recipe, *small)
+        assert (tmp_path / folder.strip() / "report.html").stat().st_size > 50_000
