@@ -107,6 +107,6 @@ def test_a_rank_that_fails_runs_no_exit_handler_that_could_wait_for_the_others()
 
 
 def test_two_ranks_find_the_circuit_that_one_does(planted_runs, tested_circuit, tmp_path):
-    finish(torchrun("circuit", *planted_runs, "--out", tmp_path / "two"))
+    finish(torchrun("circuit", *planted_runs, "--all", "--context-tokens", 512, "--out", tmp_path / "two"))
     one, two = (Run(path).circuit.tables.edges.tolist() for path in (tested_circuit, tmp_path / "two"))
     np.testing.assert_allclose(two, one, rtol=1e-4)
