@@ -54,11 +54,10 @@ def test_an_echo_is_of_the_tokens_that_the_source_fires_on():
 
 
 @pytest.mark.parametrize(
-    ("options", "listed"), [({}, [0, 3]), ({"rank": "raw"}, [0, 1, 2, 3]), ({"target": ["2/0"]}, [0, 1, 2, 3])]
+    ("rank", "target", "listed"),
+    [("general", [], [0, 3]), ("raw", [], [0, 1, 2, 3]), ("general", ["2/0"], [0, 1, 2, 3])],
 )
-def test_a_target_is_listed_once_from_each_block(options, listed):
+def test_a_target_is_listed_once_from_each_block(rank, target, listed):
     keys, score = np.array([(0, 3, 2, 9), (1, 3, 2, 8), (0, 3, 1, 1), (2, 3, 2, 9)]), np.array([4, 3, 2, 1])
-    assert (
-        best_rows(Nodes({0: 2, 1: 1, 2: 1}), keys, score, True, SelectionOptions(**{"rank": "general"} | options))
-        == listed
-    )
+    options = SelectionOptions(rank=rank, target=target)
+    assert best_rows(Nodes({0: 2, 1: 1, 2: 1}), keys, score, True, options) == listed
